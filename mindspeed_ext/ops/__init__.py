@@ -1,0 +1,198 @@
+"""Fused operators: one signature each, with an NPU body and a portable one.
+
+The functions here check their arguments and call the function of the same name in `ops.npu`
+(for tensors on an NPU) or `ops.portable`. Layouts are Megatron's. Nothing here imports Megatron.
+"""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_ext.ops import checks
+
+__all__ = [
+    "adamw",
+    "attention",
+    "cross_entropy",
+    "grouped_linear",
+    "permute",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "unpermute",
+    "use_body",
+]
+
+_forced: str | None = None
+
+
+@contextmanager
+def use_body(name: str | None) -> Iterator[None]:
+    """Force the "npu" or the "portable" bodies, whatever the device. None follows the device."""
+    global _forced
+    checks.require(name in ("npu", "portable", None), f"unknown op body {name!r}")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+@cache
+def _load(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _body(tensor: Tensor) -> Any:
+    return _load(_forced or ("npu" if tensor.device.type == "npu" else "portable"))
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    mask: Tensor | None = None,
+    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    cu_seqlens_kv: Tensor | Sequence[int] | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Scaled dot-product attention that never stores the scores. Returns the query's layout.
+
+    `query` is [sq, b, n, d]; `key` and `value` are [skv, b, g, d], where g divides n and the
+    value's head size may differ. Packed sequences are [t, n, d], with cumulative lengths that
+    start at 0 and end at t; `cu_seqlens_kv` defaults to `cu_seqlens_q`.
+
+    `causal` and `window` align the last query with the last key. `window` is (left, right), with
+    -1 for no bound. `mask` is boolean, True where hidden, and broadcasts to [b, 1, sq, skv]. The
+    three combine; a query that sees no key gives zeros. Dropout draws from the device's default
+    generator.
+
+    A body receives the lengths as lists of ints, both or neither, and a 4-D mask or none.
+    """
+    bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
+    bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
+    checks.attention(query, key, value, window, bounds_q, bounds_kv, dropout_p)
+    return _body(query).attention(
+        query,
+        key,
+        value,
+        scale=scale,
+        causal=causal,
+        window=window,
+        mask=checks.attention_mask(mask, query, key),
+        cu_seqlens_q=bounds_q,
+        cu_seqlens_kv=bounds_kv,
+        dropout_p=dropout_p,
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Divide by the root mean square of the last dimension and scale. Keeps the dtype of `x`."""
+    checks.rms_norm(x, weight)
+    return _body(x).rms_norm(x, weight, eps)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """SiLU of the first half of the last dimension, times the second half."""
+    checks.swiglu(x)
+    return _body(x).swiglu(x)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    """Rotate the first r channels of `x` [s, b, n, d]: `x * cos + rotate(x) * sin`.
+
+    `cos` and `sin` are [s, 1, 1, r] or [s, b, 1, r], in the dtype of `x`, and get no gradient.
+    Channel i pairs with i + r/2, or with its neighbour when `interleaved`.
+    """
+    checks.rope(x, cos, sin)
+    return _body(x).rope(x, cos, sin, interleaved=interleaved)
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    counts: Sequence[int],
+    *,
+    grad_buffers: Sequence[Tensor] | None = None,
+) -> Tensor:
+    """Multiply `counts[e]` consecutive rows of `x` [m, k] by the transpose of `weights[e]` [n, k].
+
+    With `grad_buffers` (Megatron's `main_grad`, which may be fp32), weight gradients are added
+    into those, and autograd gets uninitialised placeholders so that its hooks still fire.
+    """
+    checks.grouped_linear(x, weights, counts, grad_buffers)
+    return _body(x).grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
+
+
+def permute(
+    tokens: Tensor, routing_map: Tensor, num_out_tokens: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Copy each row of `tokens` [t, h] once for each expert that `routing_map` [t, e] gives it.
+
+    Returns the rows sorted by expert, then by token, and the int64 source token of each row.
+    `num_out_tokens`, the number of entries set in the map, saves a wait for the device.
+    """
+    checks.permute(tokens, routing_map)
+    return _body(tokens).permute(tokens, routing_map, num_out_tokens)
+
+
+def unpermute(permuted: Tensor, order: Tensor, num_tokens: int) -> Tensor:
+    """Sum the rows of `permuted` into the tokens that `order` names. Other tokens are zero."""
+    checks.unpermute(permuted, order)
+    return _body(permuted).unpermute(permuted, order, num_tokens)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    group: ProcessGroup | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The fp32 loss of each token, from this rank's slice of the vocabulary, [..., vocab / tp].
+
+    `group` holds the ranks that share the vocabulary; None means that this rank has all of it.
+    As in Megatron, a target outside the vocabulary counts as the largest logit, and smoothing
+    spreads `label_smoothing` over the other vocab - 1 entries. `logits` is left unchanged.
+    """
+    checks.cross_entropy(logits, target, label_smoothing)
+    return _body(logits).cross_entropy(logits, target, group=group, label_smoothing=label_smoothing)
+
+
+def adamw(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    steps: Sequence[Tensor],
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """One AdamW step, in place. `steps`, torch.optim's per-parameter counters, go up by one."""
+    checks.adamw(params, grads, exp_avgs, exp_avg_sqs, steps)
+    if params:
+        _body(params[0]).adamw(
+            params,
+            grads,
+            exp_avgs,
+            exp_avg_sqs,
+            steps,
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            eps=eps,
+            weight_decay=weight_decay,
+        )

@@ -1,0 +1,58 @@
+"""Which keys a query may see. Shared by both attention bodies."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Band(NamedTuple):
+    """Query i sees the keys j with `low <= j - i <= high`, out of `sq` queries and `skv` keys."""
+
+    sq: int
+    skv: int
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, sq: int, skv: int, causal: bool, window: tuple[int, int] | None) -> "Band":
+        """The band of `ops.attention`'s arguments. A bound that hides nothing is -sq or skv."""
+        left, right = window or (-1, -1)
+        if causal:
+            right = 0
+        low, high = skv - sq - left, skv - sq + right
+        return cls(
+            sq,
+            skv,
+            -sq if left < 0 or low <= 1 - sq else low,
+            skv if right < 0 or high >= skv - 1 else high,
+        )
+
+    @property
+    def is_full(self) -> bool:
+        return self.low == -self.sq and self.high == self.skv
+
+    @property
+    def is_lower_triangle(self) -> bool:
+        """Whether query i sees exactly the keys 0 to i."""
+        return self.low == -self.sq and self.high == 0
+
+    def keys_of(self, rows: slice) -> slice:
+        """The keys that at least one of the queries `rows` sees."""
+        start = max(rows.start + self.low, 0)
+        return slice(start, max(min(rows.stop + self.high, self.skv), start))
+
+    def hidden(self, rows: slice, keys: slice, device: torch.device) -> Tensor:
+        """A boolean [rows, keys] block of the mask, True where hidden."""
+        shape = (rows.stop - rows.start, keys.stop - keys.start)
+        shift = rows.start - keys.start
+        seen = torch.ones(shape, dtype=torch.bool, device=device)
+        return ~seen.tril_(self.high + shift).triu_(self.low + shift)
+
+
+def hidden_mask(band: Band, mask: Tensor | None, device: torch.device) -> Tensor | None:
+    """`band` and `mask` as one [b or 1, 1, sq, skv] mask, True where hidden; None hides nothing."""
+    if band.is_full:
+        return None if mask is None else mask.expand(-1, -1, band.sq, band.skv)
+    outside = band.hidden(slice(0, band.sq), slice(0, band.skv), device)
+    return outside[None, None] if mask is None else mask | outside

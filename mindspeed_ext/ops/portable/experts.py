@@ -1,0 +1,63 @@
+"""Token permutation and the experts' matrix products."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mindspeed_ext.ops.grouped import GroupedKernels, GroupedLinear
+from mindspeed_ext.ops.routing import expert_major_order
+
+
+def _products(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    out = x.new_empty(len(x), matrices[0].shape[1])
+    sizes = list(counts)
+    for rows, matrix, result in zip(x.split(sizes), matrices, out.split(sizes), strict=True):
+        torch.mm(rows, matrix, out=result)
+    return out
+
+
+class _LoopKernels(GroupedKernels):
+    """One product an expert, written straight into its place in the result."""
+
+    def forward(self, x: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        return _products(x, [weight.t() for weight in weights], counts)
+
+    def input_grad(self, grad: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        return _products(grad, weights, counts)
+
+    def weight_grads(self, grad: Tensor, x: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
+        sizes = list(counts)
+        return list(map(torch.mm, grad.t().split(sizes, dim=1), x.split(sizes)))
+
+    def add_weight_grads(
+        self, buffers: Sequence[Tensor], grad: Tensor, x: Tensor, counts: Sequence[int]
+    ) -> None:
+        sizes = list(counts)
+        parts = zip(buffers, grad.t().split(sizes, dim=1), x.split(sizes), strict=True)
+        for buffer, grads, rows in parts:
+            if buffer.dtype == rows.dtype:
+                buffer.addmm_(grads, rows)
+            else:
+                buffer.add_(grads @ rows)
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    counts: Sequence[int],
+    *,
+    grad_buffers: Sequence[Tensor] | None = None,
+) -> Tensor:
+    return GroupedLinear.apply(_LoopKernels(), x, counts, grad_buffers, *weights)
+
+
+def permute(
+    tokens: Tensor, routing_map: Tensor, num_out_tokens: int | None = None
+) -> tuple[Tensor, Tensor]:
+    order = expert_major_order(routing_map, num_out_tokens)
+    return tokens.index_select(0, order), order
+
+
+def unpermute(permuted: Tensor, order: Tensor, num_tokens: int) -> Tensor:
+    return permuted.new_zeros(num_tokens, permuted.shape[1]).index_add_(0, order, permuted)

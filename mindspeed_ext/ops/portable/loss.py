@@ -1,0 +1,81 @@
+"""Cross entropy over a vocabulary that is split between ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# On a CPU, rows are taken a few at a time, so that every pass but the first finds them in cache.
+_CPU_CHUNK_ELEMENTS = 1 << 16
+
+
+def _row_chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
+    """Matching runs of rows of `tensors`, of which the first is the logits."""
+    rows, width = tensors[0].shape
+    if tensors[0].is_cpu:
+        rows = _CPU_CHUNK_ELEMENTS * torch.get_num_threads() // width
+    return zip(*(tensor.split(max(rows, 1)) for tensor in tensors), strict=True)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Keeps only the logits and one number a token; the backward pass recomputes the softmax."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, group: dist.ProcessGroup | None, smoothing: float
+    ) -> Tensor:
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        width = logits.shape[1]
+        peak = logits.amax(dim=1, keepdim=True).float()
+        if ranks > 1:
+            dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+
+        column = target[:, None] - rank * width
+        owned = (column >= 0) & (column < width)
+        column = column * owned
+        sums = peak.new_empty(3 if smoothing else 2, *peak.shape)
+        for rows, row_peak, total in _row_chunks(logits, peak, sums[0]):
+            torch.sum((rows - row_peak).exp_(), dim=1, keepdim=True, out=total)
+        sums[1] = torch.where(owned, logits.gather(1, column) - peak, 0.0)
+        if smoothing:
+            sums[2] = logits.mean(dim=1, keepdim=True, dtype=torch.float32) - peak
+        if ranks > 1:
+            dist.all_reduce(sums, group=group)
+
+        vocab = width * ranks
+        spread = smoothing * vocab / (vocab - 1) if smoothing else 0.0
+        ctx.on_target, ctx.on_each = 1 - spread, spread / vocab
+        ctx.save_for_backward(logits, peak, sums[0], column, owned)
+        loss = sums[0].log() - ctx.on_target * sums[1]
+        return loss - spread / ranks * sums[2] if smoothing else loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, peak, total, column, owned = ctx.saved_tensors
+        result = torch.empty_like(logits)
+        for rows, row_peak, factor, row_grad, out in _row_chunks(
+            logits, peak, grad / total, grad, result
+        ):
+            exps = (rows - row_peak).exp_()
+            if ctx.on_each:
+                torch.addcmul(row_grad * -ctx.on_each, exps, factor, out=out)
+            else:
+                torch.mul(exps, factor, out=out)
+        # The target's entry is a difference of close numbers, so it is formed in fp32.
+        at_target = (logits.gather(1, column) - peak).exp_() / total - ctx.on_each
+        at_target = (at_target - ctx.on_target * owned) * grad
+        return result.scatter_(1, column, at_target.to(result.dtype)), None, None, None
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    rows = logits.reshape(-1, logits.shape[-1])
+    return _CrossEntropy.apply(rows, target.reshape(-1), group, label_smoothing).view(target.shape)
