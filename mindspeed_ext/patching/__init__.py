@@ -1,0 +1,7 @@
+"""The patch manager. It knows nothing of Megatron."""
+
+from mindspeed_ext.patching.manager import PatchManager, State
+from mindspeed_ext.patching.patch import Patch, PatchError
+from mindspeed_ext.patching.patch_set import PatchSet, bind
+
+__all__ = ["Patch", "PatchError", "PatchManager", "PatchSet", "State", "bind"]

@@ -1,0 +1,84 @@
+"""One patched attribute: what it held, and what stands there now."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from mindspeed_ext.patching.patch import Patch
+
+ABSENT: Any = object()
+
+
+def _layer(patch: Patch, inner: Callable[..., Any]) -> Callable[..., Any]:
+    fn, when = patch.fn, patch.when
+    leading = (inner,) if patch.mode == "wrap" else ()
+
+    def layer(*args: Any, **kwargs: Any) -> Any:
+        if when is None or when():
+            return fn(*leading, *args, **kwargs)
+        return inner(*args, **kwargs)
+
+    layer.__wrapped__ = inner  # type: ignore[attr-defined]  # keeps the signature readable
+    return layer
+
+
+class Slot:
+    """A function is swapped once, for a dispatcher, so references taken while it is patched
+    follow every later change, undo included. Any other value is simply overwritten.
+    """
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.stored = inspect.getattr_static(owner, name, ABSENT)
+        self.inherited = name not in vars(owner)
+        self.patches: list[Patch] = []
+        self._descriptor = None
+        self.original = self.stored
+        if isinstance(self.stored, (staticmethod, classmethod)):
+            self._descriptor, self.original = type(self.stored), self.stored.__func__
+        self.is_function = callable(self.original) and not isinstance(self.original, type)
+        self.current = self.stored
+        self._call = self.original
+        self._dispatcher = self._make_dispatcher() if self.is_function else None
+
+    def _make_dispatcher(self) -> Any:
+        @functools.wraps(self.original)
+        def dispatcher(*args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        for name in ("cache_clear", "cache_info"):
+            if hasattr(self.original, name):
+                setattr(dispatcher, name, getattr(self.original, name))
+        return self._descriptor(dispatcher) if self._descriptor else dispatcher
+
+    def holds(self, owner: Any, name: str, value: Any) -> bool:
+        """Whether `owner.name`, which is `value`, is this slot or a re-export of it."""
+        if owner is self.owner and name == self.name:
+            return True
+        modules = isinstance(owner, ModuleType) and isinstance(self.owner, ModuleType)
+        return modules and callable(self.stored) and value is self.current
+
+    def install(self, patches: list[Patch]) -> tuple[Any, Any] | None:
+        """Make `patches`, innermost first, the only ones here.
+
+        Returns (old, new) if other modules may hold the old value under their own names.
+        """
+        self.patches = patches
+        if self.is_function:
+            self._call = functools.reduce(lambda inner, p: _layer(p, inner), patches, self.original)
+        old = self.current
+        if not patches:
+            self.current = self.stored
+        else:
+            self.current = self._dispatcher if self.is_function else patches[0].fn
+        if self.current is old:
+            return None
+        if not patches and self.inherited:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.current)
+        # Only functions and classes have aliases: `True` elsewhere is not this `True`.
+        aliased = isinstance(self.owner, ModuleType) and callable(self.stored)
+        return (old, self.current) if aliased else None
