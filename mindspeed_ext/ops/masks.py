@@ -37,6 +37,10 @@ class Band(NamedTuple):
         """Whether query i sees exactly the keys 0 to i."""
         return self.low == -self.sq and self.high == 0
 
+    def row_blocks(self, height: int) -> list[slice]:
+        """The queries, in runs of at most `height`."""
+        return [slice(row, min(row + height, self.sq)) for row in range(0, self.sq, height)]
+
     def keys_of(self, rows: slice) -> slice:
         """The keys that at least one of the queries `rows` sees."""
         start = max(rows.start + self.low, 0)

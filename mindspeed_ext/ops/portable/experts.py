@@ -1,20 +1,30 @@
 """Token permutation and the experts' matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from mindspeed_ext.ops.grouped import GroupedKernels, GroupedLinear
+from mindspeed_ext.ops.portable.precision import matmul_dtype
 from mindspeed_ext.ops.routing import expert_major_order
 
 
 def _products(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-    out = x.new_empty(len(x), matrices[0].shape[1])
-    sizes = list(counts)
-    for rows, matrix, result in zip(x.split(sizes), matrices, out.split(sizes), strict=True):
-        torch.mm(rows, matrix, out=result)
-    return out
+    dtype, sizes = matmul_dtype(x), list(counts)
+    out = x.new_empty(len(x), matrices[0].shape[1], dtype=dtype)
+    for rows, matrix, part in zip(
+        x.to(dtype).split(sizes), matrices, out.split(sizes), strict=True
+    ):
+        if rows.shape[0]:
+            torch.mm(rows, matrix.to(dtype), out=part)
+    return out.to(x.dtype)
+
+
+def _factors(grad: Tensor, x: Tensor, counts: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each expert, the two matrices whose product is its weight gradient."""
+    dtype, sizes = matmul_dtype(x), list(counts)
+    return zip(grad.to(dtype).t().split(sizes, dim=1), x.to(dtype).split(sizes), strict=True)
 
 
 class _LoopKernels(GroupedKernels):
@@ -27,15 +37,12 @@ class _LoopKernels(GroupedKernels):
         return _products(grad, weights, counts)
 
     def weight_grads(self, grad: Tensor, x: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
-        sizes = list(counts)
-        return list(map(torch.mm, grad.t().split(sizes, dim=1), x.split(sizes)))
+        return [torch.mm(grads, rows).to(x.dtype) for grads, rows in _factors(grad, x, counts)]
 
     def add_weight_grads(
         self, buffers: Sequence[Tensor], grad: Tensor, x: Tensor, counts: Sequence[int]
     ) -> None:
-        sizes = list(counts)
-        parts = zip(buffers, grad.t().split(sizes, dim=1), x.split(sizes), strict=True)
-        for buffer, grads, rows in parts:
+        for buffer, (grads, rows) in zip(buffers, _factors(grad, x, counts), strict=True):
             if buffer.dtype == rows.dtype:
                 buffer.addmm_(grads, rows)
             else:

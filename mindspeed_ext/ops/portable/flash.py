@@ -1,4 +1,4 @@
-"""Attention."""
+"""Attention: our blockwise form on a CPU, PyTorch's fused kernels elsewhere."""
 
 from itertools import pairwise
 
@@ -6,7 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_ext.ops.masks import Band, hidden_mask
+from mindspeed_ext.ops.masks import Band
+from mindspeed_ext.ops.portable.blocks import Segment
+from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention
+
+# Queries in one call of a fused kernel that needs a mask. Bounds the mask, and skips distant keys.
+_MASKED_ROWS = 1024
 
 
 def attention(
@@ -22,25 +27,81 @@ def attention(
     cu_seqlens_kv: list[int] | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    if cu_seqlens_q and cu_seqlens_kv:
-        return torch.cat(
-            [
-                attention(
-                    query[a:b, None],
-                    key[c:d, None],
-                    value[c:d, None],
-                    scale=scale,
-                    causal=causal,
-                    window=window,
-                    dropout_p=dropout_p,
-                )[:, 0]
-                for (a, b), (c, d) in zip(
-                    pairwise(cu_seqlens_q), pairwise(cu_seqlens_kv), strict=True
-                )
-            ]
-        )
-    hidden = hidden_mask(Band.of(len(query), len(key), causal, window), mask, query.device)
-    q, k, v = (t.permute(1, 2, 0, 3) for t in (query, key, value))
-    seen = None if hidden is None else ~hidden
-    out = F.scaled_dot_product_attention(q, k, v, seen, dropout_p, scale=scale, enable_gqa=True)
-    return out.permute(2, 0, 1, 3)
+    packed = query.dim() == 3
+    if packed:
+        query, key, value = query[:, None], key[:, None], value[:, None]
+    spans_q = pairwise(cu_seqlens_q or (0, len(query)))
+    spans_kv = pairwise(cu_seqlens_kv or (0, len(key)))
+    segments = [
+        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, causal, window))
+        for (q0, q1), (k0, k1) in zip(spans_q, spans_kv, strict=True)
+    ]
+    form = BlockwiseAttention.apply if query.is_cpu else kernel_attention
+    out = form(query, key, value, segments, mask, scale, dropout_p)
+    return out.squeeze(1) if packed else out
+
+
+def kernel_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: list[Segment],
+    mask: Tensor | None,
+    scale: float,
+    dropout_p: float,
+) -> Tensor:
+    """Attention through `scaled_dot_product_attention`, one sequence at a time."""
+    sizes_q, sizes_kv = [s.band.sq for s in segments], [s.band.skv for s in segments]
+    q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+    sequences = zip(q.split(sizes_q, 2), k.split(sizes_kv, 2), v.split(sizes_kv, 2), strict=True)
+    outs = [
+        out.permute(2, 0, 1, 3)
+        for segment, qkv in zip(segments, sequences, strict=True)
+        for out in _sequence(*qkv, segment.band, mask, scale, dropout_p)
+    ]
+    return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+
+def _sequence(
+    q: Tensor, k: Tensor, v: Tensor, band: Band, mask: Tensor | None, scale: float, dropout_p: float
+) -> list[Tensor]:
+    """The output for one sequence in [b, n, s, d] layout, as consecutive runs of queries."""
+    plain = mask is None and (band.is_full or (band.is_lower_triangle and band.sq == band.skv))
+    heads_a_group = q.shape[1] // k.shape[1]
+    # Only the flash kernel shares keys between heads. Asking it of others stores every score.
+    flash = plain and q.element_size() == 2 and q.shape[-1] == v.shape[-1] <= 256
+    if heads_a_group > 1 and not flash:
+        k, v = (tensor.repeat_interleave(heads_a_group, dim=1) for tensor in (k, v))
+    if band.sq == 0 or band.skv == 0:
+        return [_without_keys(q, k, v)]
+    if plain:
+        causal, shared = not band.is_full, k.shape[1] != q.shape[1]
+        return [
+            F.scaled_dot_product_attention(
+                q, k, v, None, dropout_p, causal, scale=scale, enable_gqa=shared
+            )
+        ]
+    outs = []
+    for rows, part in zip(band.row_blocks(_MASKED_ROWS), q.split(_MASKED_ROWS, 2), strict=True):
+        keys = band.keys_of(rows)
+        hidden = band.hidden(rows, keys, q.device)
+        if mask is not None:
+            hidden = hidden | mask.expand(-1, -1, band.sq, band.skv)[..., rows, keys]
+        outs.append(_masked(part, k[:, :, keys], v[:, :, keys], hidden, scale, dropout_p))
+    return outs
+
+
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float, dropout_p: float
+) -> Tensor:
+    if k.shape[2] == 0:
+        return _without_keys(q, k, v)
+    # Kernels differ on a query that sees no key, so it sees them all and its output is dropped.
+    blind = hidden.all(dim=-1, keepdim=True)
+    out = F.scaled_dot_product_attention(q, k, v, ~hidden | blind, dropout_p, scale=scale)
+    return out.masked_fill(blind, 0.0)
+
+
+def _without_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Zeros that give each input a zero gradient. The fused kernels reject empty sequences."""
+    return q @ k[:, :1, :0].mT @ v[:, :1, :0]

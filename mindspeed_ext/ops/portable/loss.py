@@ -7,16 +7,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# On a CPU, rows are taken a few at a time, so that every pass but the first finds them in cache.
+from mindspeed_ext.ops.portable.precision import LOG2_E
+
+# Logits are widened to fp32 a run of rows at a time. On a CPU a run fits a thread's cache.
 _CPU_CHUNK_ELEMENTS = 1 << 16
+_DEVICE_CHUNK_ELEMENTS = 1 << 26
+
+
+def _exp_below(logits: Tensor, peak: Tensor) -> Tensor:
+    """`exp(logits - peak)` in fp32, through the cheaper base 2."""
+    return (logits - peak).mul_(LOG2_E).exp2_() if logits.is_cpu else (logits - peak).exp_()
 
 
 def _row_chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
     """Matching runs of rows of `tensors`, of which the first is the logits."""
-    rows, width = tensors[0].shape
-    if tensors[0].is_cpu:
-        rows = _CPU_CHUNK_ELEMENTS * torch.get_num_threads() // width
-    return zip(*(tensor.split(max(rows, 1)) for tensor in tensors), strict=True)
+    on_cpu = tensors[0].is_cpu
+    elements = _CPU_CHUNK_ELEMENTS * torch.get_num_threads() if on_cpu else _DEVICE_CHUNK_ELEMENTS
+    rows = max(elements // tensors[0].shape[1], 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -37,7 +45,7 @@ class _CrossEntropy(torch.autograd.Function):
         column = column * owned
         sums = peak.new_empty(3 if smoothing else 2, *peak.shape)
         for rows, row_peak, total in _row_chunks(logits, peak, sums[0]):
-            torch.sum((rows - row_peak).exp_(), dim=1, keepdim=True, out=total)
+            torch.sum(_exp_below(rows, row_peak), dim=1, keepdim=True, out=total)
         sums[1] = torch.where(owned, logits.gather(1, column) - peak, 0.0)
         if smoothing:
             sums[2] = logits.mean(dim=1, keepdim=True, dtype=torch.float32) - peak
@@ -59,13 +67,13 @@ class _CrossEntropy(torch.autograd.Function):
         for rows, row_peak, factor, row_grad, out in _row_chunks(
             logits, peak, grad / total, grad, result
         ):
-            exps = (rows - row_peak).exp_()
+            exps = _exp_below(rows, row_peak)
             if ctx.on_each:
                 torch.addcmul(row_grad * -ctx.on_each, exps, factor, out=out)
             else:
                 torch.mul(exps, factor, out=out)
         # The target's entry is a difference of close numbers, so it is formed in fp32.
-        at_target = (logits.gather(1, column) - peak).exp_() / total - ctx.on_each
+        at_target = _exp_below(logits.gather(1, column), peak) / total - ctx.on_each
         at_target = (at_target - ctx.on_target * owned) * grad
         return result.scatter_(1, column, at_target.to(result.dtype)), None, None, None
 
