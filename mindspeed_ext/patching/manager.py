@@ -64,6 +64,7 @@ class PatchManager:
         when: Callable[[], bool] | None = None,
         order: int = 0,
         create: bool = False,
+        aliases: bool = True,
     ) -> None:
         """Register a patch for `apply_patches`. Registering it again changes nothing.
 
@@ -73,8 +74,11 @@ class PatchManager:
         when: asked on every call; while it is false the patch is passed over.
         order: wrappers stack over the replacement, lowest order innermost, then as registered.
         create: let a replacement add an attribute that does not exist.
+        aliases: also patch the globals of other modules that hold the same function or class.
         """
-        patch = Patch(self._feature, target, fn, mode, reason, since, until, when, order, create)
+        patch = Patch(
+            self._feature, target, fn, mode, reason, since, until, when, order, create, aliases
+        )
         if mode not in ("wrap", "replace"):
             self._fail(patch, f"mode is {mode!r}; it must be 'wrap' or 'replace'")
         if "." not in target:
@@ -153,7 +157,7 @@ class PatchManager:
             return
         found = inspect.getattr_static(owner, name, ABSENT)
         twins = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
-        self._slots[patch.target] = next(twins, None) or Slot(owner, name)
+        self._slots[patch.target] = next(twins, None) or Slot(owner, name, patch.aliases)
 
     def _check(self, slot: Slot, patches: list[Patch]) -> None:
         self._check_replacements(patches)

@@ -27,6 +27,7 @@ class Patch:
     when: Callable[[], bool] | None = None
     order: int = 0
     create: bool = False
+    aliases: bool = True
 
     def serves(self, version: str) -> bool:
         """Whether `version` lies in [since, until). A pre-release counts as its release."""

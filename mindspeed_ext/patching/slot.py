@@ -29,9 +29,11 @@ class Slot:
     follow every later change, undo included. Any other value is simply overwritten.
     """
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: Any, name: str, aliases: bool) -> None:
         self.owner, self.name = owner, name
         self.stored = inspect.getattr_static(owner, name, ABSENT)
+        # Only functions and classes have aliases: `True` elsewhere is not this `True`.
+        self.aliased = aliases and isinstance(owner, ModuleType) and callable(self.stored)
         self.inherited = name not in vars(owner)
         self.patches: list[Patch] = []
         self._descriptor = None
@@ -57,8 +59,7 @@ class Slot:
         """Whether `owner.name`, which is `value`, is this slot or a re-export of it."""
         if owner is self.owner and name == self.name:
             return True
-        modules = isinstance(owner, ModuleType) and isinstance(self.owner, ModuleType)
-        return modules and callable(self.stored) and value is self.current
+        return self.aliased and isinstance(owner, ModuleType) and value is self.current
 
     def install(self, patches: list[Patch]) -> tuple[Any, Any] | None:
         """Make `patches`, innermost first, the only ones here.
@@ -79,6 +80,4 @@ class Slot:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self.current)
-        # Only functions and classes have aliases: `True` elsewhere is not this `True`.
-        aliased = isinstance(self.owner, ModuleType) and callable(self.stored)
-        return (old, self.current) if aliased else None
+        return (old, self.current) if self.aliased else None

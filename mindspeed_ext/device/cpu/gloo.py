@@ -1,0 +1,137 @@
+"""gloo in NCCL's place, with the forms of collective that it lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+Call = Callable[..., Any]
+
+
+def _dist(*names: str) -> list[str]:
+    """The targets for those of `names` that this torch has."""
+    return [f"torch.distributed.{name}" for name in names if hasattr(dist, name)]
+
+
+@PATCHES.wrap(*_dist("init_process_group", "new_group"), reason="The CPU's backend is gloo.")
+def use_gloo(original: Call, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    given = call.arguments
+    backend = given["backend"]
+    starts_world = "init_method" in given
+    if (backend is None and starts_world) or any(n in str(backend) for n in ("nccl", "hccl")):
+        given["backend"] = "gloo"
+    if not isinstance(given["pg_options"], dist.ProcessGroupGloo._Options):
+        given["pg_options"] = None
+    if "device_id" in given:
+        given["device_id"] = None
+    return original(*call.args, **call.kwargs)
+
+
+@PATCHES.wrap("torch.distributed.barrier", reason="gloo takes no device ids.")
+def barrier(original: Call, *args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+@PATCHES.wrap("torch.distributed.all_reduce", reason="In torch 2.7, gloo cannot average.")
+def all_reduce(
+    original: Call,
+    tensor: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if op == dist.ReduceOp.AVG:
+        tensor.detach().div_(dist.get_world_size(group))
+        op = dist.ReduceOp.SUM
+    return original(tensor, op, group, async_op)
+
+
+@PATCHES.wrap(
+    *_dist("reduce_scatter_tensor", "reduce_scatter_single"),
+    reason="gloo aborts on shapes that NCCL takes and, in torch 2.7, sums when asked to average.",
+)
+def reduce_scatter_tensor(
+    original: Call,
+    output: torch.Tensor,
+    input: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if op == dist.ReduceOp.AVG:
+        input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+    return original(output.detach().view(-1), input.detach().reshape(-1), op, group, async_op)
+
+
+@PATCHES.wrap(
+    *_dist("all_gather_into_tensor", "all_gather_single"),
+    reason="gloo refuses shapes that NCCL takes.",
+)
+def all_gather_into_tensor(
+    original: Call,
+    output_tensor: torch.Tensor,
+    input_tensor: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    flat = output_tensor.detach().view(-1), input_tensor.detach().reshape(-1)
+    return original(*flat, *args, **kwargs)
+
+
+def _exchange(
+    outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, async_op: bool
+) -> Any:
+    """Send `inputs[i]` to rank i and fill `outputs[i]` from it; done when this returns."""
+    sizes = [tensor.numel() for tensor in outputs]
+    sent = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
+    received = sent.new_empty(sum(sizes))
+    work = dist.all_to_all_single(received, sent, sizes, [t.numel() for t in inputs], group, True)
+    work.wait()
+    for output, part in zip(outputs, received.split(sizes), strict=True):
+        output.detach().copy_(part.view(output.shape))
+    return work if async_op else None
+
+
+@PATCHES.wrap("torch.distributed.all_gather", reason="gloo cannot gather uneven parts.")
+def all_gather(
+    original: Call,
+    tensor_list: list[torch.Tensor],
+    tensor: torch.Tensor,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if all(part.shape == tensor.shape for part in tensor_list):
+        return original(tensor_list, tensor, group, async_op)
+    return _exchange(tensor_list, [tensor] * len(tensor_list), group, async_op)
+
+
+@PATCHES.wrap("torch.distributed.reduce_scatter", reason="In torch 2.7, gloo lacks it.")
+def reduce_scatter(
+    original: Call,
+    output: torch.Tensor,
+    input_list: list[torch.Tensor],
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if op != dist.ReduceOp.SUM:
+        return original(output, input_list, op, group, async_op)
+    parts = output.new_empty(len(input_list), *output.shape)
+    work = _exchange(list(parts), input_list, group, async_op)
+    output.detach().copy_(parts.sum(0))
+    return work
+
+
+@PATCHES.replace("torch.distributed.all_to_all", reason="In torch 2.7, gloo lacks it.")
+def all_to_all(
+    output_tensor_list: list[torch.Tensor],
+    input_tensor_list: list[torch.Tensor],
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    return _exchange(output_tensor_list, input_tensor_list, group, async_op)

@@ -1,0 +1,30 @@
+"""The list of features: ours, then those of other packages."""
+
+from importlib.metadata import entry_points
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.base import Feature
+from mindspeed_ext.features.compatibility import Compatibility
+
+ENTRY_POINT_GROUP = "mindspeed_ext.features"
+
+BUILT_IN: list[type[Feature]] = [
+    Compatibility,
+]
+
+
+def load_features() -> list[Feature]:
+    """Built-in features in the order above, then entry points by name."""
+    features = {cls.name: cls() for cls in BUILT_IN}
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        source = f"entry point '{entry.name} = {entry.value}' of {ENTRY_POINT_GROUP}"
+        try:
+            cls = entry.load()
+        except (ImportError, AttributeError) as error:
+            raise ConfigError(f"{source} cannot be loaded: {error}") from error
+        if not (isinstance(cls, type) and issubclass(cls, Feature) and hasattr(cls, "name")):
+            raise ConfigError(f"{source} must be a subclass of Feature with a `name`")
+        if cls.name in features:
+            raise ConfigError(f"{source} is named '{cls.name}', like another feature")
+        features[cls.name] = cls()
+    return list(features.values())

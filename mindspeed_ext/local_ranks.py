@@ -1,0 +1,99 @@
+"""Run a function on several real ranks of this machine, over loopback."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or did not finish."""
+
+
+def loopback_environment() -> dict[str, str]:
+    """Variables that keep gloo off the network, whatever the host's name resolves to."""
+    return {"GLOO_SOCKET_IFNAME": next(n for _, n in socket.if_nameindex() if n.startswith("lo"))}
+
+
+def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float = 300) -> list[T]:
+    """Call `fn(*args)` on each rank of a new world, with the adaptor on; return the results.
+
+    Ranks are forked from one process that has imported Megatron, so only the first call is slow.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mindspeed_ext.parity.trainer"])
+    pipes = [context.Pipe(duplex=False) for _ in range(world_size)]
+    with tempfile.TemporaryDirectory() as folder:
+        shared = pickle.dumps((fn, args)), Path(folder, "store").as_uri(), dict(os.environ)
+        processes = [
+            context.Process(target=_rank_main, args=(rank, world_size, sender, *shared))
+            for rank, (_, sender) in enumerate(pipes)
+        ]
+        try:
+            for process, (_, sender) in zip(processes, pipes, strict=True):
+                process.start()
+                sender.close()
+            return _collect([receiver for receiver, _ in pipes], timeout)
+        finally:
+            for process in processes:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
+
+
+def _collect(receivers: list[Connection], timeout: float) -> list[Any]:
+    results: dict[int, Any] = {}
+    deadline = time.monotonic() + timeout
+    while waiting := [rank for rank in range(len(receivers)) if rank not in results]:
+        ready = wait([receivers[rank] for rank in waiting], deadline - time.monotonic())
+        if not ready:
+            raise RankError(f"ranks {waiting} did not finish within {timeout:g} s")
+        for rank in (rank for rank in waiting if receivers[rank] in ready):
+            try:
+                failure, results[rank] = pickle.loads(receivers[rank].recv_bytes())
+            except EOFError:
+                failure = "it died"
+            if failure:
+                raise RankError(f"rank {rank}: {failure}")
+    return [results[rank] for rank in range(len(receivers))]
+
+
+def _rank_main(
+    rank: int, world_size: int, sender: Connection, call: bytes, store: str, env: dict[str, str]
+) -> None:
+    try:
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+        os.environ.update(env, **place, **loopback_environment())
+        _join_world(rank, world_size, store)
+        fn, args = pickle.loads(call)
+        message = pickle.dumps((None, fn(*args)))
+    except BaseException:
+        message = pickle.dumps((traceback.format_exc(), None))
+    sys.stdout.flush()
+    sender.send_bytes(message)
+    # Peers may still be reading from this rank. The parent ends it, or else by ending itself.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+
+
+def _join_world(rank: int, world_size: int, store: str) -> None:
+    from mindspeed_ext import device, megatron_adaptor  # noqa: F401
+
+    # isort: split
+    import torch
+
+    torch.set_num_threads(1)
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    backend = device.current().backend
+    torch.distributed.init_process_group(backend, store, rank=rank, world_size=world_size)

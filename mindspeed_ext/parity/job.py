@@ -1,0 +1,60 @@
+"""What to train, and what a rank brings back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Job:
+    world_size: int = 1
+    #: `TransformerConfig` fields that define the model; the one-process run shares them.
+    model: dict[str, Any] = field(default_factory=dict)
+    #: `GPTModel` arguments, also shared.
+    gpt: dict[str, Any] = field(default_factory=dict)
+    #: `TransformerConfig` fields that must not change the result: degrees, recomputation...
+    layout: dict[str, Any] = field(default_factory=dict)
+    #: `DistributedDataParallelConfig` fields, `use_distributed_optimizer` among them.
+    ddp: dict[str, Any] = field(default_factory=dict)
+    #: Our flags, by argument name.
+    flags: dict[str, Any] = field(default_factory=dict)
+    order: str = "tp-cp-ep-dp-pp"
+    steps: int = 3
+    microbatches: int = 4
+    micro_batch_size: int = 2
+    seq_length: int = 16
+    vocab_size: int = 96
+
+    def oracle(self) -> "Job":
+        """The same model and data in one process, on stock layers."""
+        return Job(
+            model=self.model,
+            gpt=self.gpt,
+            layout={"gradient_accumulation_fusion": False},
+            flags={"optimization_level": 0},
+            steps=self.steps,
+            microbatches=self.microbatches,
+            micro_batch_size=self.micro_batch_size,
+            seq_length=self.seq_length,
+            vocab_size=self.vocab_size,
+        )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rank's part of a tensor, placed as in a distributed checkpoint."""
+
+    key: str
+    global_shape: tuple[int, ...]
+    index: tuple[int | slice, ...]
+    data: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    #: By microbatch of the global batch; empty before the last pipeline stage.
+    losses: dict[int, float]
+    gradients: list[Piece]
+    norm: float
+    weights: list[Piece]

@@ -1,0 +1,123 @@
+"""Build this rank's part of the tiny GPT, and address its tensors whatever the layout."""
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import TransformerConfig
+
+from mindspeed_ext.parity.job import Job, Piece
+
+_DEFAULTS = {
+    "num_layers": 4,
+    "hidden_size": 32,
+    "ffn_hidden_size": 48,
+    "num_attention_heads": 8,
+    "num_query_groups": 4,
+    "kv_channels": 8,
+    "normalization": "RMSNorm",
+    "gated_linear_unit": True,
+    "activation_func": torch.nn.functional.silu,
+    "add_bias_linear": False,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+    "moe_aux_loss_coeff": 0.0,
+    "moe_grouped_gemm": False,
+    "moe_token_dispatcher_type": "alltoall",
+    "transformer_impl": "local",
+    "gradient_accumulation_fusion": True,
+}
+
+
+def accepted(fn: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
+    """Those of `arguments` that this release's `fn` has."""
+    parameters = inspect.signature(fn).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def transformer_config(job: Job) -> Any:
+    fields = {**accepted(TransformerConfig, **_DEFAULTS), **job.model, **job.layout}
+    fields.setdefault("pipeline_dtype", fields.get("params_dtype", torch.float32))
+    return TransformerConfig(**fields)
+
+
+def _stages(config: Any) -> Iterator[int | None]:
+    """Visit each virtual stage, which megatron-core 0.12 reads from global state."""
+    if config.virtual_pipeline_model_parallel_size is None:
+        yield None
+        return
+    for stage in range(config.virtual_pipeline_model_parallel_size):
+        if not accepted(GPTModel, vp_stage=stage):
+            parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
+        yield stage
+
+
+def build_chunks(job: Job, config: Any) -> list[Any]:
+    """One model a virtual stage, holding its share of weights that depend on their name alone."""
+    first = parallel_state.get_pipeline_model_parallel_rank() == 0
+    last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+    last_stage = (config.virtual_pipeline_model_parallel_size or 1) - 1
+    chunks = []
+    for stage in _stages(config):
+        at_stage = accepted(GPTModel, vp_stage=stage)
+        spec = get_gpt_decoder_block_spec(config, False, config.normalization, **at_stage)
+        chunk = GPTModel(
+            config,
+            spec,
+            job.vocab_size,
+            job.seq_length,
+            pre_process=first and not stage,
+            post_process=last and (stage or 0) == last_stage,
+            **{"position_embedding_type": "rope", **job.gpt, **at_stage},
+        )
+        chunk.model_type = ModelType.encoder_or_decoder
+        chunks.append(chunk.cuda(torch.cuda.current_device()))
+    for piece in _views(chunks):
+        piece.data.copy_(_initial_value(piece)[piece.index])
+    return chunks
+
+
+def _initial_value(piece: Piece) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(piece.key.encode()))
+    value = 0.1 * torch.randn(piece.global_shape, generator=generator)
+    return value + 1 if "norm" in piece.key and piece.key.endswith("weight") else value
+
+
+def _views(chunks: list[Any]) -> Iterator[Piece]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    for _, chunk in zip(_stages(chunks[0].config), chunks, strict=True):
+        state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
+        apply_factories(state)
+        for shard in nested_values(state):
+            if isinstance(shard, ShardedTensor):
+                yield Piece(
+                    shard.key, shard.global_shape, shard.global_slice(), shard.data.detach()
+                )
+
+
+def weights(chunks: list[Any]) -> list[Piece]:
+    return [
+        Piece(
+            view.key, view.global_shape, view.index, view.data.to("cpu", torch.float32, copy=True)
+        )
+        for view in _views(chunks)
+    ]
+
+
+def gradients(chunks: list[Any]) -> list[Piece]:
+    """The gradients, addressed by standing them in for their weights."""
+    held = [(parameter, parameter.data) for chunk in chunks for parameter in chunk.parameters()]
+    for parameter, _ in held:
+        parameter.data = parameter.main_grad
+    pieces = weights(chunks)
+    for parameter, data in held:
+        parameter.data = data
+    return pieces

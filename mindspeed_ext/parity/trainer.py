@@ -1,0 +1,120 @@
+"""One rank's training run, on megatron.core's own schedule, DDP and optimizer."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_ext import megatron_adaptor  # isort: split
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+
+from mindspeed_ext.parity import model
+from mindspeed_ext.parity.job import Job, Step
+
+_DEGREES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+
+
+def train(job: Job) -> list[Step]:
+    """Run on every rank of an initialised world."""
+    trainer = Trainer(job)
+    return [trainer.step(number) for number in range(job.steps)]
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        megatron_adaptor.configure(**job.flags)
+        self.config = config = model.transformer_config(job)
+        degrees = {name: getattr(config, name) for name in _DEGREES}
+        parallel_state.initialize_model_parallel(**degrees, order=job.order)
+        tensor_parallel.model_parallel_cuda_manual_seed(1)
+        self.chunks = model.build_chunks(job, config)
+        self.ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **job.ddp)
+        halved = config.bf16 or config.fp16
+        self.models = [
+            DistributedDataParallel(
+                config, self.ddp_config, Float16Module(config, chunk) if halved else chunk
+            )
+            for chunk in self.chunks
+        ]
+        self.optimizer = get_megatron_optimizer(self._optimizer_config(), self.models)
+        config.finalize_model_grads_func = finalize_model_grads
+        if self.ddp_config.overlap_grad_reduce:
+            no_sync = [chunk.no_sync for chunk in self.models]
+            config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+
+    def _optimizer_config(self) -> Any:
+        return OptimizerConfig(
+            lr=1e-3,
+            weight_decay=0.1,
+            adam_eps=1e-4,  # at the default, rounding in near-zero gradients decides the update
+            clip_grad=0.5,
+            bf16=self.config.bf16,
+            params_dtype=self.config.params_dtype,
+            use_distributed_optimizer=self.ddp_config.use_distributed_optimizer,
+        )
+
+    def step(self, number: int) -> Step:
+        job = self.job
+        for chunk in self.models:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        replicas = parallel_state.get_data_parallel_world_size()
+        mine = range(parallel_state.get_data_parallel_rank(), job.microbatches, replicas)
+        reports = get_forward_backward_func()(
+            forward_step_func=functools.partial(self._forward, number),
+            data_iterator=[iter(mine) for _ in self.models],
+            model=self.models,
+            num_microbatches=len(mine),
+            seq_length=job.seq_length,
+            micro_batch_size=job.micro_batch_size,
+            forward_only=False,
+        )
+        self._gather_gradient_shards()
+        gradients = model.gradients(self.chunks)
+        _, norm, _ = self.optimizer.step()
+        losses = {report["index"]: report["loss"] for report in reports}
+        return Step(losses, gradients, float(norm), model.weights(self.chunks))
+
+    def _forward(
+        self, step: int, indices: Iterator[int], chunk: Any
+    ) -> tuple[torch.Tensor, Callable[..., Any]]:
+        job, index = self.job, next(indices)
+        generator = torch.Generator().manual_seed(step * job.microbatches + index)
+        shape = (job.micro_batch_size, job.seq_length + 1)
+        text = torch.randint(job.vocab_size, shape, generator=generator).cuda()
+        tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+        positions = torch.arange(job.seq_length, device=text.device).expand_as(tokens)
+
+        def reduce(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+            loss = losses.float().mean()
+            return loss, {"index": index, "loss": loss.item()}
+
+        return chunk(tokens, positions, None, labels=labels), reduce
+
+    def _gather_gradient_shards(self) -> None:
+        """Under the distributed optimizer a rank holds the sum only for its own shard."""
+        if not self.ddp_config.use_distributed_optimizer:
+            return
+        for chunk in self.models:
+            for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
+                group = buffer.data_parallel_group
+                for bucket in buffer.buckets:
+                    shard = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                    torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group=group)

@@ -1,0 +1,47 @@
+"""Join Megatron's argument parsing and validation."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patching import PatchSet, bind
+
+
+class Steps(Protocol):
+    def register_args(self, parser: ArgumentParser) -> None: ...
+    def prepare_args(self, args: Namespace) -> None: ...
+    def adopt(self, args: Namespace) -> None: ...
+
+
+def patches(steps: Steps) -> PatchSet:
+    patch_set = PatchSet()
+
+    @patch_set.wrap(
+        "megatron.training.arguments.add_megatron_arguments",
+        reason="Adds our flags to Megatron's parser.",
+    )
+    def add_arguments(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parser = original(*args, **kwargs)
+        steps.register_args(parser)
+        return parser
+
+    @patch_set.wrap(
+        "megatron.training.arguments.validate_args",
+        reason="Validates our flags with Megatron's, and makes them the current settings.",
+    )
+    def validate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(original, args, kwargs).arguments["args"]
+        steps.prepare_args(arguments)
+        result = original(*args, **kwargs)
+        steps.adopt(arguments)
+        return result
+
+    @patch_set.replace(
+        "megatron.training.yaml_arguments.load_yaml",
+        reason="`--yaml-cfg` discards the command line, and our flags with it.",
+    )
+    def refuse_yaml(*args: Any, **kwargs: Any) -> None:
+        raise ConfigError("--yaml-cfg is not supported: it would discard mindspeed_ext's flags")
+
+    return patch_set

@@ -1,0 +1,104 @@
+"""Let Megatron import without triton, and keep it from CUDA-only packages on other devices."""
+
+import importlib.util
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any, NoReturn
+
+import typing_extensions
+
+from mindspeed_ext import device
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+
+if not hasattr(typing, "override"):
+    PATCHES.replace(
+        "typing.override", reason="Used by Megatron, new in Python 3.12.", since="0.17", create=True
+    )(typing_extensions.override)
+
+#: Modules that import triton unguarded, and that Megatron imports whatever the job.
+_NEED_TRITON = frozenset(
+    f"megatron.core.{name}"
+    for name in (
+        "inference.contexts.attention_context.triton.tensor_ops",
+        "inference.sampling.request_seed_noise",
+        "transformer.custom_layers.batch_invariant_kernels",
+        "transformer.moe.ops.paged_stash",
+        "transformer.moe.ops.virtual_expert_triton",
+    )
+)
+_CUDA_ONLY = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
+
+
+def usable(package: str) -> bool:
+    """Whether a CUDA-only package is installed and the device is CUDA."""
+    return device.current().name == "cuda" and importlib.util.find_spec(package) is not None
+
+
+class _AbsentTriton(ModuleType):
+    """Enough of triton to define kernels. Launching one is an error."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_AbsentTriton":
+        return self
+
+    def __getitem__(self, grid: Any) -> NoReturn:
+        raise ConfigError("this Megatron option launches a triton kernel; triton is not installed")
+
+
+class _WithAbsentTriton(SourceFileLoader):
+    """Only this module sees the stand-in: torch and Megatron's own checks must find no triton."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = ("triton", "triton.language")
+        before = {name: sys.modules[name] for name in names if name in sys.modules}
+        sys.modules.update(dict.fromkeys(names, _AbsentTriton("triton")))
+        try:
+            super().exec_module(module)
+        finally:
+            for name in names:
+                del sys.modules[name]
+            sys.modules.update(before)
+
+
+def _find_spec(
+    original: Callable[..., ModuleSpec | None],
+    cls: type[PathFinder],
+    fullname: str,
+    path: Sequence[str] | None = None,
+    target: ModuleType | None = None,
+) -> ModuleSpec | None:
+    spec = original(cls, fullname, path, target)
+    if fullname in _NEED_TRITON and spec and spec.origin:
+        spec.loader = _WithAbsentTriton(fullname, spec.origin)
+    return spec
+
+
+def _hide_cuda_only(
+    original: Callable[..., ModuleSpec | None],
+    cls: type[PathFinder],
+    fullname: str,
+    *args: Any,
+    **kwargs: Any,
+) -> ModuleSpec | None:
+    return None if fullname in _CUDA_ONLY else original(cls, fullname, *args, **kwargs)
+
+
+_FIND_SPEC = "importlib.machinery.PathFinder.find_spec"
+if importlib.util.find_spec("triton") is None:
+    PATCHES.wrap(_FIND_SPEC, reason="Some modules import triton unguarded.", since="0.16")(
+        _find_spec
+    )
+if device.current().name != "cuda" and any(map(importlib.util.find_spec, _CUDA_ONLY)):
+    PATCHES.wrap(
+        _FIND_SPEC, reason="Megatron would use Transformer Engine and apex, which need CUDA."
+    )(_hide_cuda_only)

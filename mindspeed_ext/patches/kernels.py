@@ -1,0 +1,62 @@
+"""Do without the CUDA kernels that Megatron compiles at start-up or takes from apex."""
+
+import importlib.util
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from mindspeed_ext.patches.imports import usable
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    """There is nothing to compile or warm up."""
+
+
+if not usable("triton"):
+    _NO_JIT = "`torch.compile` needs triton, or on the CPU a compiler and minutes."
+    PATCHES.replace("megatron.core.jit.jit_fuser", reason=_NO_JIT, aliases=False)(lambda fn: fn)
+    PATCHES.replace("megatron.training.initialize.set_jit_fusion_options", reason=_NO_JIT)(_skip)
+    PATCHES.replace(
+        "megatron.training.kernel_warmup.warmup_training_kernels", reason=_NO_JIT, since="0.21"
+    )(_skip)
+
+
+@PATCHES.replace(
+    "megatron.training.initialize._compile_dependencies",
+    reason="Only the dataset helpers are needed, and wheels ship them built, without a Makefile.",
+)
+def build_dataset_helpers() -> None:
+    if torch.distributed.get_rank() == 0:
+        _build_helpers_once()
+    torch.distributed.barrier()
+
+
+def _build_helpers_once() -> None:
+    from megatron.core.datasets.utils import compile_helpers
+
+    if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
+        compile_helpers()
+
+
+def add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:
+    """total += grads^T inputs, over all leading dimensions."""
+    inputs, grads = inputs.flatten(0, -2), grads.flatten(0, -2)
+    if total.dtype == grads.dtype == inputs.dtype:
+        total.addmm_(grads.t(), inputs)
+    else:
+        total.add_(grads.t() @ inputs)
+
+
+if not usable("fused_weight_gradient_mlp_cuda"):
+    _LAYERS = "megatron.core.tensor_parallel.layers"
+    _NO_APEX = "Gradient-accumulation fusion without apex."
+    PATCHES.replace(f"{_LAYERS}._grad_accum_fusion_available", reason=_NO_APEX)(True)
+    PATCHES.replace(f"{_LAYERS}.fused_weight_gradient_mlp_cuda", reason=_NO_APEX, create=True)(
+        SimpleNamespace(
+            wgrad_gemm_accum_fp32=add_weight_gradient, wgrad_gemm_accum_fp16=add_weight_gradient
+        )
+    )

@@ -1,0 +1,61 @@
+"""Norm layers with the options that Megatron leaves to Transformer Engine and apex."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+
+
+class _Gain:
+    weight: torch.nn.Parameter
+    zero_centered = False
+    returns_residual = False
+
+    def gain(self) -> torch.Tensor:
+        """What the normalised input is multiplied by."""
+        return self.weight + 1 if self.zero_centered else self.weight
+
+
+class LayerNorm(_Gain, torch.nn.LayerNorm):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.to(self.weight.dtype)  # the residual stream may be fp32
+        return F.layer_norm(x, self.normalized_shape, self.gain(), self.bias, self.eps)
+
+
+class RMSNorm(_Gain, torch.nn.RMSNorm):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.gain(), self.eps)
+
+
+_REASON = "Torch norms refuse sequence parallelism and a zero-centred gain."
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", reason=_REASON, until="0.21"
+)
+@PATCHES.wrap(
+    "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__", reason=_REASON, since="0.21"
+)
+def build_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, args, kwargs).arguments
+    config = given["config"]
+    norm: LayerNorm | RMSNorm
+    if config.normalization == "LayerNorm":
+        norm = LayerNorm(given["hidden_size"], given["eps"])
+    elif config.normalization == "RMSNorm":
+        norm = RMSNorm(given["hidden_size"], given["eps"])
+        vars(norm.weight)["is_rmsnorm_weight"] = True
+    else:
+        return original(*args, **kwargs)
+    if config.layernorm_zero_centered_gamma:
+        norm.zero_centered = True
+        torch.nn.init.zeros_(norm.weight)
+    for parameter in norm.parameters():
+        # Megatron sums the gradients of parameters so marked over the tensor-parallel group.
+        vars(parameter)["sequence_parallel"] = config.sequence_parallel
+    return norm

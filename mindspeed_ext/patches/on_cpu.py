@@ -1,0 +1,44 @@
+"""The places where Megatron notices that its tensors are on the CPU."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+
+
+@PATCHES.wrap(
+    "megatron.training.initialize.initialize_megatron", reason="It asserts that CUDA is available."
+)
+def allow_no_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    call.arguments["allow_no_cuda"] = True
+    return original(*call.args, **call.kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.moe.moe_utils.maybe_move_tensor_to_cpu",
+    reason="MoE split sizes become NumPy arrays only when they leave CUDA.",
+)
+def sizes_as_numpy(
+    original: Callable[..., Any], tensor: Any, as_numpy: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    tensor = original(tensor, as_numpy, *args, **kwargs)
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _is_not_rng_warning(record: logging.LogRecord) -> bool:
+    return "CPU RNG state changed" not in str(record.msg)
+
+
+@PATCHES.wrap(
+    "megatron.core.tensor_parallel.random.CudaRNGStatesTracker.add",
+    reason="The tracker warns whenever the CPU's generator advances, which here is its job.",
+)
+def expect_cpu_draws(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(_is_not_rng_warning)
+    return original(*args, **kwargs)

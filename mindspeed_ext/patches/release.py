@@ -1,0 +1,41 @@
+"""Which Megatron is on the path, found without importing it."""
+
+import functools
+import importlib.util
+import runpy
+from pathlib import Path
+
+from packaging.version import Version
+
+from mindspeed_ext.errors import ConfigError
+
+#: The releases that the tests run on.
+SUPPORTED = ("0.12.1", "0.16.1", "0.19.0", "0.21.0")
+
+
+@functools.cache
+def core_folder() -> Path:
+    spec = importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")
+    if spec is None or spec.origin is None:
+        raise ConfigError(
+            "megatron.core is not installed: `pip install megatron-core`, "
+            "or put a Megatron-LM checkout on PYTHONPATH"
+        )
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def version() -> str:
+    """Read from the source: a checkout on the path shadows the wheel, but not its metadata."""
+    info = runpy.run_path(str(core_folder() / "package_info.py"))
+    return f"{info['MAJOR']}.{info['MINOR']}.{info['PATCH']}"
+
+
+def at_least(release: str) -> bool:
+    return Version(version()) >= Version(release)
+
+
+def has_training() -> bool:
+    """Whether Megatron's training loop is present; wheels ship it from 0.19."""
+    core_folder()
+    return importlib.util.find_spec("megatron.training") is not None

@@ -1,0 +1,23 @@
+"""Real ranks for tests, and the parity check built on them."""
+
+from mindspeed_ext.local_ranks import RankError, run_ranks
+
+__all__ = ["RankError", "parity_report", "run_ranks"]
+
+_oracles = {}
+
+
+def _train(job):
+    from mindspeed_ext.parity.trainer import train
+
+    return train(job)
+
+
+def parity_report(job, train=_train):
+    """Train `job` on its ranks, by `train`, and compare it with one process on stock layers."""
+    from mindspeed_ext.parity import compare
+
+    oracle = job.oracle()
+    if repr(oracle) not in _oracles:
+        _oracles[repr(oracle)] = run_ranks(_train, 1, oracle)[0]
+    return compare(_oracles[repr(oracle)], run_ranks(train, job.world_size, job))
