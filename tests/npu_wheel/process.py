@@ -4,6 +4,7 @@ import atexit
 import functools
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -57,7 +58,8 @@ def _server(npus):
     # With no NPU, only an explicit choice of the CPU lets mindspeed_ext select a device.
     env = environment(npus=npus, MINDSPEED_EXT_DEVICE="npu" if npus else "cpu")
     ours, theirs = multiprocessing.Pipe()
-    command = [sys.executable, "-u", "-m", "tests.npu_wheel.server", str(theirs.fileno())]
+    options = ["-u", "-W", "ignore::SyntaxWarning", "-m", "tests.npu_wheel.server"]
+    command = [sys.executable, *options, str(theirs.fileno())]
     with theirs:
         process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()])
     atexit.register(process.wait)
@@ -71,7 +73,8 @@ def call(fn, *args, npus=0, **kwargs):
     With `npus=1` the stubs report a device, and mindspeed_ext selects it instead of the CPU.
     """
     server = _server(npus)
-    server.send((fn.__module__, fn.__name__, args, kwargs))
+    # Not `send`, which would pass tensors as shared memory.
+    server.send_bytes(pickle.dumps((fn.__module__, fn.__name__, args, kwargs)))
     succeeded, value = server.recv()
     if not succeeded:
         pytest.fail(f"{fn.__name__} failed with torch_npu:\n{value}", pytrace=False)

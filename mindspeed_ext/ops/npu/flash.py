@@ -1,0 +1,124 @@
+"""Attention through `npu_fusion_attention`."""
+
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindspeed_ext.ops import portable
+from mindspeed_ext.ops.masks import Band, hidden_mask
+from mindspeed_ext.ops.npu.limits import fusable
+
+_MAX_HEADS = 256
+_MAX_HEAD_SIZE = 768
+_MAX_TOKENS = 2**20
+_MAX_PACKED_SEQUENCES = 1024
+_UNBOUNDED = 2**31 - 1
+_FULL_MASK, _CAUSAL, _BAND = 1, 3, 4  # sparse modes; the last two align at the bottom right
+
+
+@cache
+def _compressed_mask(device: torch.device) -> Tensor:
+    """The one mask that the causal and band modes take, whatever the sequence length."""
+    with torch.inference_mode(False):
+        return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(diagonal=1)
+
+
+def _sparsity(
+    bands: list[Band], causal: bool, window: tuple[int, int] | None, device: torch.device
+) -> dict[str, Any]:
+    """The operator's arguments that hide what `causal` and `window` hide in these sequences."""
+    if all(band.is_full for band in bands):
+        return {}
+    masked = {"atten_mask": _compressed_mask(device)}
+    if causal and all(band.low == -band.sq for band in bands):
+        return {**masked, "sparse_mode": _CAUSAL}
+    left, right = (_UNBOUNDED if bound < 0 else bound for bound in window or (-1, -1))
+    reach = {"pre_tockens": left, "next_tockens": 0 if causal else right}
+    return {**masked, **reach, "sparse_mode": _BAND}
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Call the operator, which takes equal head sizes, on [s, b, n, d] or [t, n, d] inputs."""
+    heads, size, value_size = *query.shape[-2:], value.shape[-1]
+    if value_size < size:
+        return _fused(query, key, F.pad(value, (0, size - value_size)), **options)[..., :value_size]
+    layout = "TND" if query.dim() == 3 else "SBH"
+    q, k, v = (t.flatten(2) for t in (query, key, value))
+    return torch.ops.npu.npu_fusion_attention(q, k, v, heads, layout, **options)[0].view(
+        query.shape
+    )
+
+
+def _fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    heads, size = query.shape[-2:]
+    return (
+        fusable(query, key, value)
+        and heads <= _MAX_HEADS
+        and value.shape[-1] <= size <= _MAX_HEAD_SIZE
+        and max(len(query), len(key)) <= _MAX_TOKENS
+    )
+
+
+def _packed_bands(
+    bounds_q: list[int], bounds_kv: list[int], causal: bool, window: tuple[int, int] | None
+) -> list[Band]:
+    """The band of each sequence that has any tokens."""
+    spans = zip(pairwise(bounds_q), pairwise(bounds_kv), strict=True)
+    return [Band.of(b - a, d - c, causal, window) for (a, b), (c, d) in spans if a < b or c < d]
+
+
+def _packable(bands: list[Band]) -> bool:
+    """The packed layout does not allow a query that sees no key."""
+    return len(bands) <= _MAX_PACKED_SEQUENCES and all(
+        band.sq and band.skv and band.high >= 0 for band in bands
+    )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    mask: Tensor | None = None,
+    cu_seqlens_q: list[int] | None = None,
+    cu_seqlens_kv: list[int] | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    packed = cu_seqlens_q is not None
+    bounds = (cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)])
+    bands = _packed_bands(*bounds, causal, window)
+    if not _fits(query, key, value) or (packed and not _packable(bands)):
+        return portable.attention(
+            query,
+            key,
+            value,
+            scale=scale,
+            causal=causal,
+            window=window,
+            mask=mask,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            dropout_p=dropout_p,
+        )
+    fused = partial(_fused, query, key, value, scale=scale, keep_prob=1 - dropout_p)
+    if packed:
+        return fused(
+            actual_seq_qlen=list(accumulate(band.sq for band in bands)),
+            actual_seq_kvlen=list(accumulate(band.skv for band in bands)),
+            **_sparsity(bands, causal, window, query.device),
+        )
+    irregular = mask is not None or bands[0].high < 0
+    hidden = hidden_mask(bands[0], mask, query.device) if irregular else None
+    if hidden is None:
+        return fused(**_sparsity(bands, causal, window, query.device))
+    # The operator defines no result for a query that sees no key: open its row, then zero it.
+    blind = hidden.all(dim=3, keepdim=True)
+    out = fused(atten_mask=(hidden & ~blind).contiguous(), sparse_mode=_FULL_MASK)
+    return out.masked_fill(blind.permute(2, 0, 1, 3), 0)
