@@ -98,9 +98,16 @@ def _views(chunks: list[Any]) -> Iterator[Piece]:
         apply_factories(state)
         for shard in nested_values(state):
             if isinstance(shard, ShardedTensor):
-                yield Piece(
-                    shard.key, shard.global_shape, shard.global_slice(), shard.data.detach()
-                )
+                yield Piece(shard.key, shard.global_shape, _index(shard), shard.data.detach())
+
+
+def _index(shard: Any) -> tuple[int | slice, ...]:
+    """Leading axes, for the layer and the expert, exist only in the global tensor."""
+    leading, rest = (
+        shard.global_offset[: shard.prepend_axis_num],
+        shard.global_offset[shard.prepend_axis_num :],
+    )
+    return *leading, *(slice(o, o + n) for o, n in zip(rest, shard.local_shape, strict=True))
 
 
 def weights(chunks: list[Any]) -> list[Piece]:

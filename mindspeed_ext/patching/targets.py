@@ -77,6 +77,9 @@ def rebind(changes: list[tuple[Any, Any]], modules: Iterable[ModuleType]) -> Non
         names = object.__getattribute__(module, "__dict__")
         if not ids.isdisjoint(map(id, names.values())):
             for key, old in list(names.items()):
-                at_home = isinstance(old, type) and old.__module__ == names.get("__name__")
-                if id(old) in ids and not at_home:
+                if id(old) in ids and not _is_class_of(old, module):
                     names[key] = new_by_id[id(old)]
+
+
+def _is_class_of(value: Any, module: ModuleType) -> bool:
+    return isinstance(value, type) and value.__module__ == module.__name__

@@ -113,7 +113,8 @@ EXPERTS = [
 
 @pytest.mark.parametrize("job", DENSE + EXPERTS)
 def test_layout_matches_one_process(job):
-    assert parity_report(job).failures() == []
+    failures = parity_report(job).failures()
+    assert not failures, "\n".join(failures)
 
 
 @lane

@@ -29,7 +29,7 @@ def _cuda(*names: str) -> list[str]:
 
 
 _ONE_DEVICE = "The CPU is each rank's one device."
-_answer(torch.device("cpu"), "current_device", reason=_ONE_DEVICE)
+_answer(0, "current_device", reason=_ONE_DEVICE)
 _answer(1, "device_count", reason=_ONE_DEVICE)
 _answer(None, "set_device", "_lazy_init", reason=_ONE_DEVICE)
 _answer(False, "is_available", reason=_ONE_DEVICE)

@@ -11,10 +11,11 @@ from mindspeed_ext.patching import PatchSet
 PATCHES = PatchSet()
 _REASON = 'Megatron and its scripts name the device "cuda".'
 _FACTORIES = [
-    *("tensor", "as_tensor", "arange", "linspace", "eye", "randperm"),
+    *("tensor", "as_tensor", "arange", "linspace", "eye", "randperm", "tril_indices"),
     *("empty", "zeros", "ones", "full", "rand", "randn", "randint"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
     *("Tensor.new_empty", "Tensor.new_zeros", "Tensor.new_ones", "Tensor.new_full"),
+    *("Tensor.new_tensor", "randint_like", "empty_strided", "normal", "scalar_tensor"),
 ]
 
 # `with torch.device(...)` knows factories by identity, from a cache. Fill it before they change.
@@ -37,10 +38,8 @@ def factory(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) ->
     return original(*args, **kwargs)
 
 
-@PATCHES.wrap("torch.Tensor.to", reason=_REASON)
-def to(
-    original: Callable[..., torch.Tensor], self: torch.Tensor, *args: Any, **kwargs: Any
-) -> torch.Tensor:
+@PATCHES.wrap("torch.Tensor.to", "torch.nn.Module.to", reason=_REASON)
+def to(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (_redirect(args[0]), *args[1:])
     return factory(original, self, *args, **kwargs)
