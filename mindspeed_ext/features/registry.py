@@ -5,11 +5,27 @@ from importlib.metadata import entry_points
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.compatibility import Compatibility
+from mindspeed_ext.features.flash_attention import FlashAttention
+from mindspeed_ext.features.fused_adamw import FusedAdamW
+from mindspeed_ext.features.fused_cpu import CpuTuning
+from mindspeed_ext.features.fused_experts import FusedExperts
+from mindspeed_ext.features.fused_loss import FusedLoss
+from mindspeed_ext.features.fused_rmsnorm import FusedRMSNorm
+from mindspeed_ext.features.fused_rope import FusedRope
+from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
 
 ENTRY_POINT_GROUP = "mindspeed_ext.features"
 
 BUILT_IN: list[type[Feature]] = [
     Compatibility,
+    FlashAttention,
+    FusedRMSNorm,
+    FusedSwiGLU,
+    FusedRope,
+    FusedExperts,
+    FusedLoss,
+    FusedAdamW,
+    CpuTuning,
 ]
 
 

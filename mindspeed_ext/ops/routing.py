@@ -1,14 +1,18 @@
-"""The order in which tokens reach their experts. Shared by both bodies of `permute`."""
+"""The order in which tokens reach their experts."""
 
 import torch
 from torch import Tensor
 
 
-def expert_major_order(routing_map: Tensor, num_out_tokens: int | None) -> Tensor:
-    """The token of every entry set in `routing_map` [t, e], sorted by expert and then by token."""
-    routed = routing_map.T.bool()
-    if num_out_tokens is None or routed.device.type == "cpu":
-        return routed.nonzero()[:num_out_tokens, 1].contiguous()
+def expert_major_entries(routing_map: Tensor, count: int | None) -> Tensor:
+    """`expert * t + token` for the entries set in `routing_map` [t, e], in rising order.
+
+    As in Megatron, a `count` above the number that are set is made up with the others.
+    """
+    routed = routing_map.T.bool().reshape(-1)
+    if count is None or routed.is_cpu:
+        entries = routed.nonzero().squeeze(1)
+        if count is None or count == len(entries):
+            return entries
     # A sort has a known output size, so the host need not wait for the device.
-    entries = routed.to(torch.int8).reshape(-1).argsort(descending=True, stable=True)
-    return entries[:num_out_tokens] % len(routing_map)
+    return routed.to(torch.int8).argsort(descending=True, stable=True)[:count]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mindspeed_ext.ops.grouped import GroupedKernels, GroupedLinear
 from mindspeed_ext.ops.portable.precision import matmul_dtype
-from mindspeed_ext.ops.routing import expert_major_order
+from mindspeed_ext.ops.routing import expert_major_entries
 
 
 def _products(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
@@ -62,7 +62,7 @@ def grouped_linear(
 def permute(
     tokens: Tensor, routing_map: Tensor, num_out_tokens: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    order = expert_major_order(routing_map, num_out_tokens)
+    order = expert_major_entries(routing_map, num_out_tokens) % len(tokens)
     return tokens.index_select(0, order), order
 
 

@@ -1,0 +1,1 @@
+"""Route stock modules through the fused operators. Parameters and checkpoints stay stock."""

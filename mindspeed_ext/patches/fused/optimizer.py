@@ -1,0 +1,50 @@
+"""The step of torch's Adam and AdamW through `ops.adamw`, when Megatron takes it.
+
+Torch still creates and owns the state, so `state_dict` and checkpoints do not change.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from mindspeed_ext import ops
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_in_megatron_step = ContextVar("in_megatron_step", default=False)
+_VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "has_complex")
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer.optimizer.FP32Optimizer.step_with_ready_grads",
+    "megatron.core.optimizer.optimizer.MixedPrecisionOptimizer.step_with_ready_grads",
+    reason="Marks Megatron's step, so that the program's other optimizers are left alone.",
+)
+def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _in_megatron_step.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _in_megatron_step.reset(token)
+
+
+@PATCHES.wrap(
+    "torch.optim.adam.adam",
+    reason="Without Transformer Engine or apex, Megatron falls back to torch's unfused Adam.",
+)
+def adam(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    given = bind(original, args, kwargs).arguments
+    if not (
+        _in_megatron_step.get()
+        and (given.get("decoupled_weight_decay") or given["weight_decay"] == 0)
+        and not any(given[name] for name in _VARIANTS)
+        and all(type(param) in (Tensor, Parameter) for param in given["params"])
+    ):
+        return original(*args, **kwargs)
+    return ops.adamw(
+        *(given[name] for name in ("params", "grads", "exp_avgs", "exp_avg_sqs", "state_steps")),
+        **{name: float(given[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")},
+    )

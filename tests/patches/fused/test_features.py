@@ -1,0 +1,54 @@
+from argparse import ArgumentParser, Namespace
+
+import pytest
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.flash_attention import FlashAttention
+from mindspeed_ext.features.fused_rmsnorm import FusedRMSNorm
+from mindspeed_ext.features.fused_rope import FusedRope
+from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
+
+
+@pytest.mark.parametrize("megatron_has_it", [False, True])
+def test_flash_flag_is_added_once(megatron_has_it):
+    parser = ArgumentParser()
+    if megatron_has_it:
+        parser.add_argument("--use-flash-attn", action="store_true")
+    FlashAttention().register_args(parser)
+    assert parser.parse_args(["--use-flash-attn"]).use_flash_attn
+
+
+@pytest.mark.parametrize(
+    ("feature", "name", "right", "wrong"),
+    [
+        (FusedRMSNorm(), "normalization", "RMSNorm", "LayerNorm"),
+        (FusedSwiGLU(), "swiglu", True, False),
+        (FusedRope(), "position_embedding_type", "rope", "learned_absolute"),
+    ],
+)
+def test_a_flag_with_nothing_to_do_is_refused(feature, name, right, wrong):
+    parser = ArgumentParser()
+    feature.register_args(parser)
+    feature.validate_args(parser.parse_args([], Namespace(**{name: wrong})))
+    feature.validate_args(parser.parse_args([feature.flag], Namespace(**{name: right})))
+    with pytest.raises(ConfigError, match=f"{feature.flag} needs"):
+        feature.validate_args(parser.parse_args([feature.flag], Namespace(**{name: wrong})))
+
+
+@pytest.mark.parametrize(
+    ("changes", "builds_mask"),
+    [
+        ({}, False),
+        ({"window_size": (8, 0)}, False),
+        ({"optimization_level": 0, "use_flash_attn": True}, False),
+        ({"optimization_level": 0}, True),
+        ({"reset_attention_mask": True}, True),
+        ({"window_size": (8, 2)}, True),
+        ({"spec": ["my.module", "my_spec"]}, True),
+    ],
+)
+def test_the_data_loader_builds_a_mask_only_when_it_matters(changes, builds_mask):
+    args = Namespace(optimization_level=2, reset_attention_mask=False, spec=None)
+    vars(args).update(changes, create_attention_mask_in_dataloader=True)
+    FlashAttention().prepare_args(args)
+    assert args.create_attention_mask_in_dataloader is builds_mask
