@@ -13,7 +13,8 @@ The wheel is unpacked in `<venv>/torch_npu_wheel`; everything here skips where i
 `with_torch_npu` and `call` fork one preloaded process, so they are cheap and share no state.
 `python` pays several seconds of imports each time.
 
-Schemas, meta kernels, `ProcessGroupHCCL` and its options are real. NPU tensors do not work.
+Schemas, meta kernels, `ProcessGroupHCCL` and its options are real. With `npus=1`, so are
+streams, generators and NPU tensors, which can be allocated and copied but not computed on.
 """
 
 from tests.npu_wheel.process import call, environment, python, with_torch_npu

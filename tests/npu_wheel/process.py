@@ -16,6 +16,7 @@ from tests.npu_wheel import stubs
 
 WHEEL = Path(sys.prefix) / "torch_npu_wheel"
 ROOT = Path(__file__).parents[2]
+CHOOSERS = ("MINDSPEED_EXT_DEVICE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
 
 
 @functools.cache
@@ -30,12 +31,12 @@ def environment(*, cann=True, npus=0, **variables):
     """The environment of a host with torch_npu installed.
 
     `cann=False` leaves the stub libraries out; `npus` is how many devices they report.
-    MINDSPEED_EXT_DEVICE is unset unless it is among `variables`.
+    The variables that choose the device are unset, unless they are among `variables`.
     """
     if not (WHEEL / "torch_npu").is_dir():
         pytest.skip(f"no torch_npu wheel is unpacked in {WHEEL}")
-    env = {name: value for name, value in os.environ.items() if name != "MINDSPEED_EXT_DEVICE"}
-    env.update(OMP_NUM_THREADS="1", TORCH_DEVICE_BACKEND_AUTOLOAD="1", STUB_NPU_COUNT=str(npus))
+    env = {name: value for name, value in os.environ.items() if name not in CHOOSERS}
+    env.update(OMP_NUM_THREADS="1", STUB_NPU_COUNT=str(npus))
     _prepend(env, "PYTHONPATH", str(WHEEL), str(ROOT))
     if cann:
         _prepend(env, "LD_LIBRARY_PATH", _stub_folder())

@@ -6,7 +6,21 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("cann.cpp")
 CANN_SYMBOL = re.compile(r"\b(?:acl|Msprof|Hccl|rt[A-Z])\w*$", re.MULTILINE)
-LOOKED_UP_AT_RUN_TIME = {"aclrtSetOpWaitTimeout"}
+LOOKED_UP_AT_RUN_TIME = {
+    "aclrtSetOpWaitTimeout",
+    "aclrtSetDeviceSatMode",
+    "aclrtSetOpExecuteTimeOut",
+    "aclrtSetStreamFailureMode",
+    "aclrtSetStreamOverflowSwitch",
+    "aclrtSynchronizeStreamWithTimeout",
+    "aclrtCtxSetSysParamOpt",
+    "aclSetCompileopt",
+    "aclrtDestroyStreamForce",
+    "aclrtGetSysParamOpt",
+    "aclrtSetSysParamOpt",
+    "aclrtSynchronizeDevice",
+    "aclrtGetDeviceUtilizationRate",
+}
 EMPTY = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi")
 
 
@@ -22,7 +36,8 @@ def build(wheel, folder):
     )
     _link(folder, "ascendcl", SOURCE, succeed)
     for name in EMPTY:
-        _link(folder, name, "-x", "c++", "/dev/null")
+        # A look-up in one of these goes on to the library that it depends on.
+        _link(folder, name, "-Wl,--no-as-needed", folder / "libascendcl.so")
 
 
 def _link(folder, name, *inputs):

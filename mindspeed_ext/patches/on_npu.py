@@ -1,0 +1,32 @@
+"""The places where Megatron takes any backend but NCCL to mean the CPU, or no device at all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+
+
+def _on_hccl() -> bool:
+    return torch.distributed.get_backend() == "hccl"
+
+
+@PATCHES.wrap(
+    "megatron.training.dist_signal_handler.get_device",
+    reason="`--exit-signal-handler` raises on a backend that is neither NCCL nor gloo.",
+)
+def signal_device(original: Callable[..., Any], local_rank: int | None = None) -> Any:
+    return torch.device("npu", local_rank) if _on_hccl() else original(local_rank)
+
+
+@PATCHES.wrap(
+    "megatron.core.utils.StragglerDetector.configure",
+    reason="`--log-straggler` would broadcast a CPU tensor over HCCL.",
+)
+def straggler_device(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.dev is not None and _on_hccl():
+        self.dev = torch.cuda.current_device()
