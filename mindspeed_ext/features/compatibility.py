@@ -5,7 +5,15 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext import device
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches import imports, kernels, norms, nvidia_flags, on_cpu
+from mindspeed_ext.patches import (
+    imports,
+    kernels,
+    norms,
+    nvidia_flags,
+    on_cpu,
+    sharding,
+    without_te,
+)
 from mindspeed_ext.patching import PatchManager
 
 LEVELS = (0, 1, 2)
@@ -37,7 +45,9 @@ class Compatibility(Feature):
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         here = device.current()
-        for patch_set in (*here.patches, imports.PATCHES, kernels.PATCHES, norms.PATCHES):
+        for patch_set in here.patches:
             patch_set.register(patch_manager)
+        for module in (imports, kernels, norms, sharding, without_te):
+            module.PATCHES.register(patch_manager)
         if here.name == "cpu":
             on_cpu.PATCHES.register(patch_manager)

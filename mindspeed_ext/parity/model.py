@@ -121,10 +121,10 @@ def weights(chunks: list[Any]) -> list[Piece]:
 
 def gradients(chunks: list[Any]) -> list[Piece]:
     """The gradients, addressed by standing them in for their weights."""
-    held = [(parameter, parameter.data) for chunk in chunks for parameter in chunk.parameters()]
+    held = [(p, p.detach().clone()) for chunk in chunks for p in chunk.parameters()]
     for parameter, _ in held:
-        parameter.data = parameter.main_grad
+        parameter.data.copy_(parameter.main_grad)
     pieces = weights(chunks)
     for parameter, data in held:
-        parameter.data = data
+        parameter.data.copy_(data)
     return pieces

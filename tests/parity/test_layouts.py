@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from mindspeed_ext.parity import Job
+from mindspeed_ext.patches import release
 from tests.ranks import parity_report
 
 lane, slow = pytest.mark.lane, pytest.mark.slow
+biased = pytest.mark.skipif(not release.at_least("0.16"), reason="Megatron refuses expert biases")
 
 MOE = {"num_layers": 2, "num_moe_experts": 4, "moe_router_topk": 2}
 GPT2 = {
@@ -59,6 +61,7 @@ DENSE = [
     case("gpt2-tp2-sp-pp2", 4, layout(tp=2, sp=True, pp=2), lane, model=GPT2, gpt=TIED),
     case("qk-norm-tp2", 2, layout(tp=2), model={"qk_layernorm": True}),
     case("zero-centred", 2, layout(tp=2, sp=True), model={"layernorm_zero_centered_gamma": True}),
+    case("tp2-no-initialization", 2, layout(tp=2, perform_initialization=False), lane),
     case("level0-tp2-sp", 2, layout(tp=2, sp=True), flags={"optimization_level": 0}),
     case("tp4-sp", 4, layout(tp=4, sp=True), slow),
     case("pp4", 4, layout(pp=4), slow),
@@ -81,7 +84,7 @@ EXPERTS = [
         for kind, ddp in (("alltoall", {}), ("allgather", SHARDED))
     ),
     *(
-        case(f"moe-bias-{name}", 2, layout(**EXPERT_SHAPES[name][1]), lane, model={**MOE, **GPT2})
+        case(f"moe-bias-{name}", 2, layout(**EXPERT_SHAPES[name][1]), lane, biased, model=MOE | GPT2)
         for name in ("ep2", "tp2-ep2-etp1", "tp2-ep1-etp1")
     ),
     case(

@@ -1,0 +1,30 @@
+"""Code paths that reach for Transformer Engine although nothing asked for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_ext.patches.imports import usable
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+
+if not usable("transformer_engine"):
+    PATCHES.replace(
+        "megatron.core.transformer.moe.moe_utils.te_general_gemm",
+        reason="The router reads this name, which only Transformer Engine defines.",
+        since="0.16",
+        until="0.17",
+        create=True,
+    )(None)
+
+
+@PATCHES.wrap(
+    "megatron.core.fp8_utils.quantize_param_shard",
+    reason="The distributed optimizer calls it with no FP8 parameters, and it raises.",
+    until="0.13",
+)
+def only_with_parameters(
+    original: Callable[..., None], model_params: list[Any], *args: Any, **kwargs: Any
+) -> None:
+    if model_params:
+        original(model_params, *args, **kwargs)
