@@ -1,0 +1,26 @@
+"""`mindspeed-ext plan`: a job's groups, options and buffers, without torch or Megatron."""
+
+import json
+from pathlib import Path
+
+from mindspeed_ext.cli import plan_args, plan_model
+from mindspeed_ext.errors import ConfigError
+
+
+def main(argv: list[str]) -> int:
+    args, passed_over = plan_args.parse(argv)
+    plan = plan_model.build(args, passed_over)
+    if args.html is not None:
+        from mindspeed_ext.cli import plan_html
+
+        try:
+            Path(args.html).write_text(plan_html.render(plan), encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"cannot write {args.html}: {error.strerror}") from None
+    if args.json:
+        print(json.dumps(plan.as_json(), separators=(",", ":")))
+    else:
+        from mindspeed_ext.cli import plan_table
+
+        plan_table.show(plan)
+    return 0

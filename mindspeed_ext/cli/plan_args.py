@@ -1,0 +1,81 @@
+"""Pick the flags that `plan` needs out of a launch line."""
+
+import re
+import shlex
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.hccl import flags as hccl_flags
+from mindspeed_ext.hccl.job import Job, flag
+from mindspeed_ext.parallel import flags as layout_flags
+
+MAX_WORLD_SIZE = 262_144
+_CHOICES = {
+    "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq", "flex"),
+    "moe_router_dtype": ("fp32", "fp64"),
+}
+
+
+def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
+    """The flags that `plan` reads, and the words that it passes over."""
+    args, passed_over = _parser().parse_known_args(_words(argv))
+    if args.world_size > MAX_WORLD_SIZE:
+        raise ConfigError(f"--world-size {args.world_size} is over the limit of {MAX_WORLD_SIZE}.")
+    if args.devices_per_node < 1:
+        raise ConfigError(f"--devices-per-node must be at least 1, not {args.devices_per_node}.")
+    if axes := layout_flags.other_axes(vars(args)):
+        raise ConfigError(f"{flag(axes[0])} adds an axis of ranks that plan cannot show.")
+    return args, passed_over
+
+
+def _words(argv: list[str]) -> list[str]:
+    """Split a launch line that came as one quoted word, and drop `--`, which would hide flags."""
+    words: list[str] = []
+    for word in argv:
+        try:
+            several = re.search(r"(^|\s)--[\w-]+\s|\s--\w", word)
+            words += shlex.split(re.sub(r"\\\r?\n", " ", word)) if several else [word]
+        except ValueError as error:
+            raise ConfigError(f"cannot split the quoted launch line: {error}") from None
+    return [word for word in words if word != "--"]
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="mindspeed-ext plan",
+        usage="%(prog)s --world-size N [--devices-per-node N] [--json] [--html FILE] JOB_FLAGS...",
+        description="Check a job's layout and HCCL flags, and show its process groups. "
+        "Paste the launch line: flags that are not listed here are passed over.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--world-size", type=int, required=True, metavar="N", help=f"At most {MAX_WORLD_SIZE}.")
+    add("--devices-per-node", type=int, default=8, metavar="N", help="Default: 8.")
+    add("--json", action="store_true", help="Print JSON, with every rank list, for the table.")
+    add("--html", metavar="FILE", help="Also write a page of nodes and ranks.")
+    layout_flags.add_flags(parser)
+    hccl_flags.add_option_flags(parser)
+    hccl_flags.add_buffer_flags(parser)
+    _add_megatron_flags(parser)
+    return parser
+
+
+def _add_megatron_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("Megatron's flags").add_argument
+    for name in (*layout_flags.SIZES, *layout_flags.OTHER_AXES, *layout_flags.WEIGHT_SHARDS):
+        add(flag(name), type=int, metavar="N")
+    add("--hierarchical-context-parallel-sizes", type=int, nargs="+", metavar="N")
+    add("--use-tp-pp-dp-mapping", action="store_true")
+    add("--nccl-communicator-config-path", metavar="FILE")
+    add("--ckpt-format", metavar="X")
+    for field in fields(Job):
+        name, default = field.name, field.default
+        if default is True:
+            add(flag(f"no_{name}"), dest=name, action="store_false")
+        elif default is False:
+            add(flag(name), action="store_true")
+        elif isinstance(default, tuple):
+            add(flag(name), nargs="+", metavar="X")
+        else:
+            add(flag(name), type=type(default), choices=_CHOICES.get(name), metavar="X")

@@ -1,0 +1,46 @@
+"""The group names that files and flags may use."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.layout import WORLD
+
+DEFAULT = "default"
+
+#: What some release passes to `get_nccl_options`.
+MEGATRON_GROUPS = (
+    *("tp", "cp", "hcp", "dp", "pp", "dp_cp", "mp", "tp_cp", "tp_dp", "tp_dp_cp"),
+    *("embd", "pos_embd", "ep", "ep_tp", "ep_dp", "tp_ep_mp", "tp_ep_pp"),
+    *("intra_dp_cp", "inter_dp_cp", "intra_ep_dp", "inter_ep_dp", "intra_dist_opt_instance"),
+    *("gtp_remat", "gtp_remat_dp", "gtp_remat_dp_cp"),
+    *("expt_gtp_remat", "ep_gtp_remat_dp", "tp_ep_gtp_remat_pp"),
+)
+#: Groups that only MindSpeed's features make. Its launch scripts name them, used or not.
+MINDSPEED_GROUPS = (
+    *("pp_new_stream", "cp2", "cp_ulysses", "cp_ring", "cp_ring_intra", "cp_ring_intra_overlap"),
+    *("nd1_dim1", "nd1_dim2", "nd2_dim1", "nd2_dim2", "ag_x_sd_rcv_overlap", "ag_y_sd_rcv_overlap"),
+)
+ALIASES = {
+    "exp": "ep",
+    "tp_exp": "tp_ep_mp",
+    "mp_exp": "tp_ep_pp",
+    "dp_modulo_exp": "ep_dp",
+    "world": WORLD,
+}
+_NAMES = (DEFAULT, WORLD, *MEGATRON_GROUPS, *MINDSPEED_GROUPS, *ALIASES)
+
+
+def lookup(text: str, valid: Collection[str], kind: str) -> str:
+    """The one of `valid` that `text` spells, in any letter case and with `-` for `_`."""
+    name = text.strip().lower().replace("-", "_")
+    if name not in valid:
+        nearest = get_close_matches(name[:64], valid, n=1, cutoff=0)[0]
+        raise ConfigError(f"unknown {kind} {text[:64]!r}; the nearest valid name is '{nearest}'")
+    return name
+
+
+def group_name(text: str) -> str:
+    """Megatron's name for the group that `text` names."""
+    name = lookup(text, _NAMES, "group")
+    return ALIASES.get(name, name)

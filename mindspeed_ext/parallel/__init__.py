@@ -1,0 +1,1 @@
+"""Which rank belongs to which group. Nothing here imports torch."""

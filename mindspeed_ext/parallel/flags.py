@@ -1,0 +1,86 @@
+"""The flags that decide a layout, for training and for `mindspeed-ext plan`."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.divisibility import require_divisible
+from mindspeed_ext.parallel.layout import DEFAULT_ORDER, Layout
+
+#: Layout's fields, by the name that Megatron's flags and its initializer give them.
+SIZES = {
+    "tensor_model_parallel_size": "tp",
+    "pipeline_model_parallel_size": "pp",
+    "context_parallel_size": "cp",
+    "expert_model_parallel_size": "ep",
+    "expert_tensor_parallel_size": "expert_tp",
+    "num_distributed_optimizer_instances": "optimizer_instances",
+    "expert_num_distributed_optimizer_instances": "expert_optimizer_instances",
+}
+#: Megatron's settings that add an axis that Layout lacks, each with the largest size that does not.
+OTHER_AXES = {
+    "encoder_pipeline_model_parallel_size": 0,
+    "gtp_remat_size": 1,
+    "expert_gtp_remat_size": 1,
+    "gtp_remat_num_sequence_shards": 1,
+}
+#: Flags that add one when they exceed TP, and expert TP.
+WEIGHT_SHARDS = ("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument_group("expert groups").add_argument(
+        "--expert-parallel-order",
+        metavar="ORDER",
+        help="Rank order of the expert groups, fastest axis first. ep-tp-dp-pp puts EP inside "
+        "expert TP, so that all-to-all runs between neighbours. Default: the job's order.",
+    )
+
+
+def other_axes(values: dict[str, Any]) -> list[str]:
+    """The settings among `values` that take a job's ranks beyond what Layout describes."""
+    tp = values.get("tensor_model_parallel_size") or 1
+    sizes = tp, values.get("expert_tensor_parallel_size") or tp
+    limits = OTHER_AXES | dict(zip(WEIGHT_SHARDS, sizes, strict=True))
+    return [name for name, limit in limits.items() if (values.get(name) or 0) > limit]
+
+
+def layout_from(values: dict[str, Any], world_size: int) -> Layout:
+    """The layout that Megatron's flags, or its initializer's arguments, ask for."""
+    sizes = {field: values[name] for name, field in SIZES.items() if values.get(name) is not None}
+    by_flag = "tp-cp-ep-pp-dp" if values.get("use_tp_pp_dp_mapping") else DEFAULT_ORDER
+    return Layout(
+        world_size,
+        order=values.get("order") or by_flag,
+        expert_order=values.get("expert_parallel_order"),
+        cp_levels=tuple(values.get("hierarchical_context_parallel_sizes") or ()),
+        rank_offset=values.get("rank_offset") or 0,
+        **sizes,
+    )
+
+
+def check_job(layout: Layout, args: Namespace) -> None:
+    """Refuse what the rest of the job's flags cannot do on `layout`."""
+    flag = vars(args).get
+    if experts := flag("num_experts"):
+        require_divisible("--num-experts", experts, {"EP": layout.ep})
+    if layout.moves_experts and layout.ep == 1:
+        raise ConfigError(
+            f"--expert-parallel-order {layout.expert_order} moves expert TP, which needs EP above "
+            "1: at EP 1, Megatron reduces expert gradients over the dense DP group."
+        )
+    if layout.ep_inside_tp and flag("moe_token_dispatcher_type") == "flex":
+        raise flex_error()
+    if layout.moves_experts and flag("ckpt_format") == "torch" and (flag("save") or flag("load")):
+        raise ConfigError(
+            f"--ckpt-format torch cannot hold a job with --expert-parallel-order "
+            f"{layout.expert_order}: it names files by dense TP rank, which no longer tells "
+            "expert shards apart. Use --ckpt-format torch_dist."
+        )
+
+
+def flex_error() -> ConfigError:
+    return ConfigError(
+        "the flex token dispatcher needs expert TP inside EP, which --expert-parallel-order "
+        "has changed. Use the alltoall or allgather dispatcher."
+    )

@@ -1,0 +1,1 @@
+"""Megatron's process groups, with our ranks and our options."""

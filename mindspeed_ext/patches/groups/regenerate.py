@@ -1,0 +1,109 @@
+"""Rebuild the expert groups for new sizes, and leave the others alone."""
+
+import gc
+import importlib
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mindspeed_ext import settings
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel import flags
+from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.patches.groups import lifetime, state
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+
+#: By Megatron's `group_desc`, less any `_GLOO`: the group's name, and whose ranks it has.
+_EXPERT_GROUPS = {
+    "EXPERT_MODEL_PARALLEL_GROUP": ("ep", "ep"),
+    "EXPERT_TENSOR_PARALLEL_GROUP": ("ep_tp", "ep_tp"),
+    "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": ("tp_ep_mp", "tp_ep_mp"),
+    "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": ("tp_ep_pp", "tp_ep_pp"),
+    "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP": ("tp_ep_gtp_remat_pp", "tp_ep_pp"),
+    "EXPERT_DATA_PARALLEL_GROUP": ("ep_dp", "ep_dp"),
+    "EXPERT_DATA_PARALLEL_GROUP_AG": ("ep_dp", "intra_ep_dp"),
+    "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L0": ("intra_ep_dp", "intra_ep_dp"),
+    "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L1": ("inter_ep_dp", "inter_ep_dp"),
+}
+#: Each live MoE layer, and the groups that it was built on.
+_layers: "weakref.WeakKeyDictionary[Any, state.Setup | None]" = weakref.WeakKeyDictionary()
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.moe.moe_layer.BaseMoELayer.__init__",
+    reason="Expert groups cannot be rebuilt under a layer that uses them.",
+)
+def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    _layers[self] = state.current
+
+
+def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
+    """See `mindspeed_ext.parallel_state.regenerate_expert_groups`."""
+    setup, old = state.require_layout("regenerate_expert_groups")
+    new = replace(
+        old,
+        ep=ep,
+        expert_tp=old.etp if expert_tp is None else expert_tp,
+        expert_order=order or old.expert_order,
+    )
+    args = settings.get()
+    flags.check_job(new, args)
+    if new.groups("intra_dist_opt_instance") != old.groups("intra_dist_opt_instance"):
+        raise ConfigError("these expert sizes would move ranks between optimizer instances.")
+    config = setup.config.sized_for(new)
+    _agree(setup, new)
+    setup.layout, setup.config = new, config
+    setup.options.clear()
+    _rebuild(setup, new)
+    sizes = {"expert_model_parallel_size": new.ep, "expert_tensor_parallel_size": new.etp}
+    vars(args).update({name: size for name, size in sizes.items() if name in args})
+    lifetime.report(setup)
+
+
+def _agree(setup: state.Setup, layout: Layout) -> None:
+    """Raise on every rank if any has a model, or wants other groups than the rest."""
+    import torch
+
+    if _layers:
+        gc.collect()  # a model that was dropped may still be in a reference cycle
+    built = any(built_on is setup for built_on in _layers.values())
+    wanted = [layout.ep, layout.etp, *map(layout.expert.stride, ("ep", "tp"))]
+    votes = torch.tensor([built, *wanted, *(-n for n in wanted)], device="cuda")
+    torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX)
+    anywhere, *extremes = votes.tolist()
+    if anywhere:
+        raise ConfigError(
+            "regenerate_expert_groups must run before a model is built on the expert groups, "
+            "and a MoE layer is alive on at least one rank."
+        )
+    if list(map(abs, extremes)) != wanted * 2:
+        raise ConfigError("regenerate_expert_groups needs the same sizes and order on every rank.")
+
+
+def _rebuild(setup: state.Setup, layout: Layout) -> None:
+    import torch.distributed as dist
+
+    megatron = importlib.import_module(state.MODULE)
+    rank, successors = dist.get_rank(), {}
+    for desc, old in list(state.created):
+        if desc is None or desc.replace("_GLOO", "") not in _EXPERT_GROUPS:
+            continue
+        name, family = _EXPERT_GROUPS[desc.replace("_GLOO", "")]
+        how: dict[str, Any] = {"backend": "gloo"}
+        if "_GLOO" not in desc:
+            how = {"pg_options": megatron.get_nccl_options(name, {})}
+        for ranks in layout.groups(family if family in layout.families else "ep_dp"):
+            group = megatron.create_group(ranks, group_desc=desc, **how)
+            if rank in ranks:
+                successors[old] = group
+    lifetime.retire(successors)
+    if hasattr(megatron, "_EXPERT_MODEL_PARALLEL_RANKS"):
+        ranks = dist.get_process_group_ranks(megatron.get_expert_model_parallel_group())
+        vars(megatron)["_EXPERT_MODEL_PARALLEL_RANKS"] = ranks
+    for axis in ("model", "tensor"):
+        getattr(megatron, f"set_expert_{axis}_parallel_world_size")(None)
+        getattr(megatron, f"set_expert_{axis}_parallel_rank")(None)

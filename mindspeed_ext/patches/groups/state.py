@@ -1,0 +1,75 @@
+"""What we know about the groups between `initialize_model_parallel` and their destruction."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.parallel import flags
+from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.patches import release
+
+MODULE = "megatron.core.parallel_state"
+#: Our flags that need a Layout.
+LAYOUT_FLAGS = ("expert_parallel_order", "hccl_group_buffer_adaptive")
+
+
+@dataclass
+class Setup:
+    #: None where Megatron adds an axis that Layout lacks, and so works out the ranks itself.
+    layout: Layout | None
+    config: Config
+    timeout: timedelta
+    #: The group names that this release has asked options for.
+    names: set[str] = field(default_factory=set)
+    #: `pg_options` by group name. Groups copy theirs, so one object serves all of a name.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: The ProcessGroupCollection that the initializer returns, from Megatron 0.21.
+    collection: Any = None
+
+
+current: Setup | None = None
+#: This rank's groups out of `create_group`, oldest first, each with its `group_desc`.
+created: list[tuple[str | None, Any]] = []
+_said: set[str] = set()
+
+
+def layout() -> Layout | None:
+    return current.layout if current else None
+
+
+def require_layout(caller: str) -> tuple[Setup, Layout]:
+    if current is None:
+        raise ConfigError(f"{caller} needs initialize_model_parallel to have been called.")
+    if current.layout is None:
+        raise ConfigError(f"{caller} does not support encoder pipelines or GTP.")
+    return current, current.layout
+
+
+def layout_for(values: dict[str, Any], world_size: int) -> Layout | None:
+    """The layout of this release's flags, or of its initializer's arguments."""
+    if axes := flags.other_axes(values):
+        for name in LAYOUT_FLAGS:
+            if values.get(name):
+                raise ConfigError(f"--{name.replace('_', '-')} does not support {axes[0]}.")
+        return None
+    if not release.at_least("0.13"):  # it never splits expert groups into optimizer instances
+        values = {**values, "expert_num_distributed_optimizer_instances": 1}
+    return flags.layout_from(values, world_size)
+
+
+def say(lines: Iterable[str]) -> None:
+    """Print on rank 0."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        for line in lines:
+            print(f"> mindspeed_ext: {line}", flush=True)
+
+
+def say_once(lines: Iterable[str]) -> None:
+    new = [line for line in lines if line not in _said]
+    _said.update(new)
+    say(new)
