@@ -18,7 +18,7 @@ print(torch.empty(1, device="cuda").device.type, "torch_npu" in sys.modules)
     [
         ({"cann": False}, "libhccl.so"),
         ({"npus": 0}, "finds no usable NPU"),
-        ({"npus": 1, "ASCEND_HOME_PATH": "/no/such/cann"}, "/no/such/cann does not exist"),
+        ({"npus": 1, "ASCEND_HOME_PATH": "/no/such/cann"}, "/no/such/cann"),
     ],
     ids=["no CANN", "no device", "broken CANN"],
 )

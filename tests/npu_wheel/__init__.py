@@ -17,6 +17,6 @@ Schemas, meta kernels, `ProcessGroupHCCL` and its options are real. With `npus=1
 streams, generators and NPU tensors, which can be allocated and copied but not computed on.
 """
 
-from tests.npu_wheel.process import call, environment, python, with_torch_npu
+from tests.npu_wheel.process import ROOT, call, environment, python, with_torch_npu
 
-__all__ = ["call", "environment", "python", "with_torch_npu"]
+__all__ = ["ROOT", "call", "environment", "python", "with_torch_npu"]

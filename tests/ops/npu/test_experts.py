@@ -11,9 +11,6 @@ from tests.ops.npu.compare import assert_near, both_bodies, random
 pytestmark = pytest.mark.lane
 
 quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)
-PERMUTATION = {
-    f"npu_moe_token_{op}{end}" for op in ("permute", "unpermute") for end in ("", "_grad")
-}
 
 
 def grouped(counts, dtype=torch.bfloat16, n=6, k=4):
@@ -68,7 +65,10 @@ def round_trip(routing_map, num_out_tokens=None, dtype=torch.bfloat16):
 def test_top_k_routing_takes_the_fused_permutation(tokens, top_k, counted):
     torch.manual_seed(tokens)
     routing_map = torch.rand(tokens, 5).argsort(dim=1) < top_k
-    assert set(round_trip(routing_map, tokens * top_k if counted else None)) == PERMUTATION
+    assert (
+        set(round_trip(routing_map, tokens * top_k if counted else None))
+        == reference.experts.PERMUTATION
+    )
 
 
 @with_torch_npu

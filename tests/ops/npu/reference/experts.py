@@ -7,6 +7,9 @@ import torch
 from tests.ops.npu.reference.registry import demand, demand_floats, derivative, kernel, npu
 
 BF16 = (torch.bfloat16,)  # all that the older wheel documents for permutation
+PERMUTATION = {
+    f"npu_moe_token_{op}{end}" for op in ("permute", "unpermute") for end in ("", "_grad")
+}
 
 
 def _transposed(t):

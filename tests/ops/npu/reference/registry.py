@@ -9,7 +9,7 @@ import torch
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 npu = torch.ops.npu
 
-_kernels = {}
+KERNELS = {}
 _derivatives = {}
 
 
@@ -32,7 +32,7 @@ def kernel(name, *, options=""):
     """Serve `name` with `fn(arguments)`. Optional arguments outside `options` keep defaults."""
 
     def register(fn):
-        _kernels[name] = (fn, options.split())
+        KERNELS[name] = (fn, options.split())
         return fn
 
     return register
@@ -58,7 +58,7 @@ def _bind(name, args, kwargs):
     values = {formal.name: formal.default_value for formal in formals}
     values |= dict(zip(values, args, strict=False)) | kwargs
     for formal in formals:
-        if formal.has_default_value() and formal.name not in _kernels[name][1]:
+        if formal.has_default_value() and formal.name not in KERNELS[name][1]:
             value = values[formal.name]
             unchanged = not torch.is_tensor(value) and value == formal.default_value
             demand(unchanged, f"the reference does not model {formal.name}")
@@ -68,7 +68,7 @@ def _bind(name, args, kwargs):
 def _compute(name, calls, *args, **kwargs):
     arguments = _bind(name, args, kwargs)
     calls[name].append(arguments)
-    return _kernels[name][0](arguments)
+    return KERNELS[name][0](arguments)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -93,7 +93,7 @@ def _track(name, *args, **kwargs):
 @functools.cache
 def _library():
     library, calls = torch.library.Library("npu", "IMPL"), collections.defaultdict(list)
-    for name in _kernels:
+    for name in KERNELS:
         library.impl(name, functools.partial(_compute, name, calls), "CPU")
     for name in _derivatives:
         on_npu = torch._C._dispatch_has_kernel_for_dispatch_key(

@@ -1,0 +1,1 @@
+"""What `mindspeed-ext doctor` checks."""

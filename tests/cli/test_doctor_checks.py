@@ -1,0 +1,108 @@
+"""The doctor's judgements, one at a time."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mindspeed_ext import ops
+from mindspeed_ext.doctor import collectives, environment, operators
+from mindspeed_ext.local_ranks import loopback_environment
+from tests.npu_wheel import with_torch_npu
+from tests.ops.npu import reference
+from tests.ranks import run_ranks
+
+
+def failed(findings):
+    return {finding.subject for finding in findings if finding.level == "problem"}
+
+
+@pytest.mark.parametrize(
+    ("torch_file", "npu_version", "device", "levels"),
+    [
+        ({"__version__": "2.7.1+cpu"}, "2.7.1.post4", "npu", ["ok", "ok"]),
+        ({"__version__": "2.7.1+cpu"}, "2.8.0rc1", "npu", ["ok", "problem"]),
+        ({"__version__": "2.7.1+cpu"}, "2.8.0", "cpu", ["ok", "warning"]),
+        ({"__version__": "2.7.1+cu126", "cuda": "12.6"}, "2.7.1", "npu", ["warning", "ok"]),
+        ({"__version__": "2.7.1+cpu"}, None, "npu", ["ok", "problem"]),
+        ({}, "2.7.1", "npu", ["problem"]),
+    ],
+)
+def test_torch_and_torch_npu_must_pair(torch_file, npu_version, device, levels):
+    npu_file = {"__version__": npu_version} if npu_version else {}
+    assert [f.level for f in environment.torch_findings(torch_file, npu_file, device)] == levels
+
+
+def test_megatron_releases():
+    levels = [environment.megatron(version).level for version in ("0.9.0", "0.12.1", "0.14.0")]
+    assert levels == ["problem", "ok", "warning"]
+
+
+def test_cann_is_found_through_its_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+    monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path / "opp"))
+    assert environment.cann("npu").detail.startswith("ASCEND_OPP_PATH names no folder")
+    (tmp_path / "opp").mkdir()
+    assert environment.cann("npu").level == "warning"
+    (tmp_path / "aarch64-linux").mkdir()
+    info = tmp_path / "aarch64-linux" / "ascend_toolkit_install.info"
+    info.write_text("package_name=toolkit\nversion=8.3.RC1\ninnerversion=V100\n")
+    assert environment.cann("npu") == ("ok", "CANN", f"8.3.RC1 in {tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("device", "variables", "flagged"),
+    [
+        ("cuda", {}, {"CUDA_DEVICE_MAX_CONNECTIONS": "warning"}),
+        ("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, {}),
+        ("npu", {"HCCL_BUFFSIZE": "64"}, {}),
+        ("npu", {"HCCL_BUFFSIZE": "64M"}, {"HCCL_BUFFSIZE": "problem"}),
+        ("npu", {"CUDA_VISIBLE_DEVICES": "0"}, {"ASCEND_RT_VISIBLE_DEVICES": "warning"}),
+    ],
+)
+def test_variables(device, variables, flagged, monkeypatch):
+    monkeypatch.setattr(os, "environ", variables | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    findings = environment.variables(device)
+    assert {f.subject: f.level for f in findings if f.level != "ok"} == flagged
+
+
+def check_with_wrong_operators():
+    attention = ops.attention
+    ops.attention = lambda *args, window=None, **options: attention(*args, **options)
+    ops.rms_norm = lambda x, weight, eps: x * weight * torch.nan
+    ops.adamw = None
+    return failed(operators.check())
+
+
+def test_a_dropped_option_a_nan_and_an_exception_are_each_reported():
+    wrong = {
+        f"{op} ({t})" for op in ("attention, window", "rms_norm") for t in ("float32", "bfloat16")
+    }
+    assert run_ranks(check_with_wrong_operators, 1) == [wrong | {"adamw (float32)"}]
+
+
+def check_with_a_lost_broadcast():
+    dist.broadcast = lambda *args: None
+    return failed(collectives.check())
+
+
+def test_a_collective_that_does_nothing_is_reported():
+    assert run_ranks(check_with_a_lost_broadcast, 2) == [{"broadcast"}, set()]
+
+
+def test_one_rank_runs_all_but_send_and_receive():
+    (findings,) = run_ranks(collectives.check, 1)
+    assert [f.subject for f in findings if f.level != "ok"] == ["send and receive"]
+
+
+@pytest.mark.lane
+@with_torch_npu
+def test_the_self_test_reaches_every_fused_npu_operator():
+    calls = reference.install()
+    os.environ.update(loopback_environment())
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with ops.use_body("npu"):
+        assert not failed(operators.check())
+    assert set(calls) == set(reference.registry.KERNELS)
+    assert {call.sparse_mode for call in calls["npu_fusion_attention"]} == {0, 1, 3, 4}
