@@ -1,7 +1,8 @@
 """Run each collective that Megatron uses, and compare with what arithmetic says it gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -111,6 +112,7 @@ def _all_gather_object(w: World) -> Pair:
 def _exchange(batched: bool, w: World) -> Pair:
     out, peer = w.empty(w.table.shape[1]), 1 - w.rank
     calls = [(dist.isend, w.mine()), (dist.irecv, out)][:: 1 if w.rank == 0 else -1]
+    works: list[Any]
     if batched:
         works = dist.batch_isend_irecv([dist.P2POp(fn, t, peer, w.group) for fn, t in calls])
     else:
@@ -153,10 +155,10 @@ def _judge(name: str, case: Callable[[World], Pair], world: World) -> Finding:
     return Finding("ok", name, "exact on two ranks" if world.size == 2 else "exact on one rank")
 
 
-def check() -> list[Finding]:
+def check() -> Iterator[Finding]:
     """Run on every rank of a world of one or two."""
     world = World()
-    findings = [_judge(name, case, world) for name, case in _COLLECTIVES.items()]
+    for name, case in (_COLLECTIVES | (_POINT_TO_POINT if world.size == 2 else {})).items():
+        yield _judge(name, case, world)
     if world.size == 1:
-        return [*findings, Finding("warning", "send and receive", "not run: needs two devices")]
-    return findings + [_judge(name, case, world) for name, case in _POINT_TO_POINT.items()]
+        yield Finding("warning", "send and receive", "not run: needs two devices")

@@ -2,10 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+#: Only a problem makes the command fail.
+Level = Literal["ok", "warning", "problem"]
+
 
 class Finding(NamedTuple):
-    #: Only a problem makes the command fail.
-    level: Literal["ok", "warning", "problem"]
+    level: Level
     subject: str
     detail: str
 

@@ -1,6 +1,6 @@
 """Run each fused operator on the device, against its plain form in float64 on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mindspeed_ext import device, ops
 from mindspeed_ext.doctor import plain
-from mindspeed_ext.doctor.findings import Finding, describe
+from mindspeed_ext.doctor.findings import Finding, Level, describe
 
 #: The largest relative L2 error that passes.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
 
 #: Results on the device, each with what it should be.
 Pairs = list[tuple[Tensor, Tensor]]
+Case = Callable[[torch.dtype], Pairs]
 Fn = Callable[..., Tensor]
 
 _SEQ, _BATCH, _HEADS, _SIZE, _VOCAB = 96, 2, 4, 64, 512
@@ -29,7 +30,7 @@ def _place(value: Any, where: str, dtype: torch.dtype) -> Any:
 
 
 def _compare(
-    fused: Fn, formula: Fn, shapes: list[tuple[int, ...]], dtype: torch.dtype, **options: Any
+    fused: Fn, formula: Fn, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, **options: Any
 ) -> Pairs:
     """The output and the gradients of both forms, from the same rounded inputs."""
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
@@ -90,13 +91,13 @@ def _adamw(dtype: torch.dtype) -> Pairs:
     )
     hyper = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "eps": 0.01, "weight_decay": 0.1}
     param, step = _place(start, where, dtype), torch.zeros(())
-    moments = [torch.zeros_like(param)], [torch.zeros_like(param)]
+    mean, square = torch.zeros_like(param), torch.zeros_like(param)
     for grad in grads:
-        ops.adamw([param], [_place(grad, where, dtype)], *moments, [step], **hyper)
+        ops.adamw([param], [_place(grad, where, dtype)], [mean], [square], [step], **hyper)
     return [(param, plain.adamw(start.double(), grads.double(), **hyper))]
 
 
-def _attention_cases() -> dict[str, Callable[[torch.dtype], Pairs]]:
+def _attention_cases() -> dict[str, Case]:
     qkv = [(_SEQ, _BATCH, heads, _SIZE) for heads in (_HEADS, 2, 2)]
     attend = partial(_compare, ops.attention, plain.attention, qkv, scale=0.2)
     padding = (torch.arange(_SEQ) >= torch.tensor([[_SEQ], [50]]))[:, None, None]
@@ -112,7 +113,7 @@ def _attention_cases() -> dict[str, Callable[[torch.dtype], Pairs]]:
     }
 
 
-def _cases() -> dict[str, Callable[[torch.dtype], Pairs]]:
+def _cases() -> dict[str, Case]:
     """Shapes lie within the limits of torch_npu's operators, so that those are what runs."""
     hidden, counts = (_SEQ, _BATCH, _SIZE), [40, 0, 24, 32]
     angles = torch.randn(_SEQ, 1, 1, _SIZE)
@@ -121,7 +122,8 @@ def _cases() -> dict[str, Callable[[torch.dtype], Pairs]]:
     experts = [(sum(counts), _SIZE), *[(128, _SIZE)] * len(counts)]
     top_2, routed = torch.rand(_SEQ, 8).argsort(1) < 2, [(_SEQ, _SIZE), (2 * _SEQ, 1)]
     loss = partial(_compare, ops.cross_entropy, plain.cross_entropy, [(_SEQ, _VOCAB)])
-    return _attention_cases() | {
+    return {
+        **_attention_cases(),
         "rms_norm": partial(_compare, ops.rms_norm, plain.rms_norm, [hidden, (_SIZE,)], eps=0.1),
         "swiglu": partial(_compare, ops.swiglu, plain.swiglu, [hidden]),
         "rope": partial(rope, interleaved=False),
@@ -142,25 +144,21 @@ def _error(got: Tensor, expected: Tensor) -> Tensor:
     return difference.norm() / (expected.detach().norm() or 1.0)
 
 
-def _judge(name: str, case: Callable[[torch.dtype], Pairs], dtype: torch.dtype) -> Finding:
+def _judge(name: str, case: Case, dtype: torch.dtype) -> Finding:
     subject = f"{name} ({str(dtype).removeprefix('torch.')})"
     try:
         error = torch.stack([_error(*pair) for pair in case(dtype)]).max().item()
     except Exception as failure:
         return Finding("problem", subject, describe(failure))
-    level = "ok" if error <= TOLERANCE[dtype] else "problem"
+    level: Level = "ok" if error <= TOLERANCE[dtype] else "problem"
     return Finding(level, subject, f"relative error {error:.0e}, limit {TOLERANCE[dtype]:.0e}")
 
 
-def _findings() -> Iterator[Finding]:
+def check() -> Iterator[Finding]:
+    """Run on every rank of a world."""
     torch.manual_seed(0)
     for name, case in _cases().items():
         for dtype in TOLERANCE:
             torch.manual_seed(1)  # ranks draw the same inputs, whatever the last case drew
             yield _judge(name, case, dtype)
     yield _judge("adamw", _adamw, torch.float32)
-
-
-def check() -> list[Finding]:
-    """Run on every rank of a world."""
-    return list(_findings())

@@ -10,11 +10,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mindspeed_ext import device, local_ranks
-from mindspeed_ext.doctor.findings import Finding, describe
+from mindspeed_ext.doctor.findings import Finding, Level, describe
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import State
 
@@ -22,10 +22,11 @@ Report = dict[str, list[Finding]]
 
 _STAGE_LIMIT_S = 300
 _LAST_LINES = 20
+_UNFINISHED = "the remaining checks"
 
 
 def run(self_test: bool, **variables: str) -> Report:
-    """The findings by section. A section that kills the process is the last, and says so."""
+    """The findings by section. If a process dies, its last output is one more section."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
         command = [sys.executable, "-m", __name__, str(path), *["--self-test"] * self_test]
@@ -34,9 +35,11 @@ def run(self_test: bool, **variables: str) -> Report:
         saved = json.loads(path.read_text()) if path.exists() else {"Device": []}
     report = {title: [Finding(*row) for row in rows] for title, rows in saved.items()}
     if done.returncode:
+        death = f"the process ended with code {done.returncode}"
+        report[list(report)[-1]].append(Finding("problem", _UNFINISHED, death))
+    if any(finding.subject == _UNFINISHED for rows in report.values() for finding in rows):
         output = "\n".join(done.stderr.splitlines()[-_LAST_LINES:])
-        death = f"ended with code {done.returncode}:\n{output}"
-        report[list(report)[-1]].append(Finding("problem", "the checking process", death))
+        report["Output of the failed process"] = [Finding("warning", "stderr", output)]
     return report
 
 
@@ -60,18 +63,32 @@ def _patches() -> Iterator[Finding]:
         yield Finding("problem", "importing the targets", describe(error))
     for patch in manager.patches:
         state = manager.state(patch)
-        level = "warning" if state is State.WAITING else "ok"
+        level: Level = "warning" if state is State.WAITING else "ok"
         yield Finding(level, patch.target, f"{state.value} ({patch.feature})")
 
 
+def _send_findings(check: Callable[[], Iterator[Finding]]) -> None:
+    for finding in check():
+        local_ranks.send_message(finding)
+
+
 def _on_ranks(module: str) -> Iterator[Finding]:
-    """The findings of `module.check` on every rank; where ranks differ, a problem wins."""
+    """The findings of `module.check` on every rank, as far as the ranks get."""
     import torch
+
+    findings: dict[str, Finding] = {}
+
+    def keep_worst(finding: Finding) -> None:
+        if findings.get(finding.subject, finding).level == "ok" or finding.level != "ok":
+            findings[finding.subject] = finding
 
     ranks = 2 if device.current().name == "cpu" else min(2, torch.cuda.device_count())
     check = importlib.import_module(f"mindspeed_ext.doctor.{module}").check
-    for findings in zip(*local_ranks.run_ranks(check, ranks, timeout=120), strict=True):
-        yield next((finding for finding in findings if finding.level != "ok"), findings[0])
+    try:
+        local_ranks.run_ranks(_send_findings, ranks, check, timeout=120, on_message=keep_worst)
+    except local_ranks.RankError as error:
+        keep_worst(Finding("problem", _UNFINISHED, str(error)))
+    yield from findings.values()
 
 
 def _keep_to_loopback() -> None:

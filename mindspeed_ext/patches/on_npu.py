@@ -19,7 +19,9 @@ def _on_hccl() -> bool:
     reason="`--exit-signal-handler` raises on a backend that is neither NCCL nor gloo.",
 )
 def signal_device(original: Callable[..., Any], local_rank: int | None = None) -> Any:
-    return torch.device("npu", local_rank) if _on_hccl() else original(local_rank)
+    if not _on_hccl():
+        return original(local_rank)
+    return torch.device("npu" if local_rank is None else f"npu:{local_rank}")
 
 
 @PATCHES.wrap(

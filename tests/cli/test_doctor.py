@@ -88,7 +88,7 @@ def test_a_missing_target_is_a_problem(tmp_path):
 def test_the_report_survives_an_abort(tmp_path):
     done = doctor(**planted(ABORT, tmp_path))
     assert done.returncode == 1
-    assert list(problems(done)) == ["the checking process"]
+    assert list(problems(done)) == ["the remaining checks"]
     assert rows(done)["torch"][0] == "ok"
 
 

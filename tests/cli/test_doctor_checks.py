@@ -91,8 +91,12 @@ def test_a_collective_that_does_nothing_is_reported():
     assert run_ranks(check_with_a_lost_broadcast, 2) == [{"broadcast"}, set()]
 
 
+def check_collectives():
+    return list(collectives.check())
+
+
 def test_one_rank_runs_all_but_send_and_receive():
-    (findings,) = run_ranks(collectives.check, 1)
+    (findings,) = run_ranks(check_collectives, 1)
     assert [f.subject for f in findings if f.level != "ok"] == ["send and receive"]
 
 
