@@ -10,7 +10,7 @@ from torch import Tensor
 from mindspeed_ext.ops.masks import Band
 
 # Scores that one thread handles at a time: few enough to stay in cache between passes.
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 19
 
 
 class Segment(NamedTuple):

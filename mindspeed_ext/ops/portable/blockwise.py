@@ -36,13 +36,16 @@ def _rows(x: Tensor, block: Block) -> Tensor:
     return x[block.heads, block.rows].flatten(1, 2)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    # With `out`, autocast leaves the precision alone.
-    return torch.bmm(left, right, out=left.new_empty(*left.shape[:2], right.shape[2]))
+def _product(left: Tensor, right: Tensor, minus: Tensor | None = None) -> Tensor:
+    """`left @ right - minus`. The subtraction is free: it replaces clearing the result."""
+    out = left.new_empty(*left.shape[:2], right.shape[2])  # With `out`, autocast does not apply.
+    if minus is None:
+        return torch.bmm(left, right, out=out)
+    return torch.baddbmm(-minus, left, right, out=out)
 
 
-def _scores(queries: Tensor, keys: Tensor, block: Block) -> Tensor:
-    scores = _product(queries, keys.mT)
+def _scores(queries: Tensor, keys: Tensor, block: Block, minus: Tensor | None = None) -> Tensor:
+    scores = _product(queries, keys.mT, minus)
     for columns, bias in block.biases:
         scores.unflatten(1, (len(bias), -1))[..., columns].add_(bias)
     return scores
@@ -122,14 +125,14 @@ class BlockwiseAttention(torch.autograd.Function):
         for block in cut(ctx.segments, mask, *ctx.grid):
             queries, grads = _rows(q, block), _rows(d_out, block)
             keys, values = k[block.heads, block.keys], v[block.heads, block.keys]
-            weights = kept = _scores(queries, keys, block).sub_(_rows(log_total, block)).exp2_()
-            d_weights = _product(grads, values.mT)
+            weights = kept = _scores(queries, keys, block, _rows(log_total, block)).exp2_()
             if dropout:
-                keep = dropout.keep(weights)
-                d_weights.mul_(keep)
-                kept = keep.mul_(weights)
+                kept = dropout.keep(weights).mul_(weights)
+                d_scores = _product(grads, values.mT).mul_(kept)
+                d_scores.addcmul_(weights, _rows(mean_grad, block), value=-1)
+            else:
+                d_scores = _product(grads, values.mT, _rows(mean_grad, block)).mul_(weights)
             d_v[block.heads, :, block.keys].baddbmm_(grads.mT, kept)
-            d_scores = d_weights.sub_(_rows(mean_grad, block)).mul_(weights)
             d_k[block.heads, :, block.keys].baddbmm_(queries.mT, d_scores, alpha=1 / LOG2_E)
             torch.mul(_product(d_scores, keys), ctx.scale, out=_rows(d_q, block))
 

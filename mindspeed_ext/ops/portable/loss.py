@@ -14,9 +14,10 @@ _CPU_CHUNK_ELEMENTS = 1 << 16
 _DEVICE_CHUNK_ELEMENTS = 1 << 26
 
 
-def _exp_below(logits: Tensor, peak: Tensor) -> Tensor:
-    """`exp(logits - peak)` in fp32, through the cheaper base 2."""
-    return (logits - peak).mul_(LOG2_E).exp2_() if logits.is_cpu else (logits - peak).exp_()
+def _exp_below(logits: Tensor, peak: Tensor, out: Tensor | None = None) -> Tensor:
+    """`exp(logits - peak)` in fp32. On a CPU, base 2 is the cheaper way there."""
+    below = torch.sub(logits, peak, out=out)
+    return below.mul_(LOG2_E).exp2_() if logits.is_cpu else below.exp_()
 
 
 def _row_chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
@@ -28,7 +29,11 @@ def _row_chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Keeps only the logits and one number a token; the backward pass recomputes the softmax."""
+    """Keeps one tensor of the logits' size and dtype, and a few numbers a token.
+
+    For fp32 that is the exponentials. Half-precision logits are kept themselves, and the backward
+    pass recomputes the exponentials from them.
+    """
 
     @staticmethod
     def forward(
@@ -44,9 +49,13 @@ class _CrossEntropy(torch.autograd.Function):
         owned = (column >= 0) & (column < width)
         column = column * owned
         sums = peak.new_empty(3 if smoothing else 2, *peak.shape)
-        for rows, row_peak, total in _row_chunks(logits, peak, sums[0]):
-            torch.sum(_exp_below(rows, row_peak), dim=1, keepdim=True, out=total)
-        sums[1] = torch.where(owned, logits.gather(1, column) - peak, 0.0)
+        ctx.keeps_exps = logits.dtype == torch.float32
+        kept = torch.empty_like(logits) if ctx.keeps_exps else logits
+        for rows, row_peak, total, out in _row_chunks(logits, peak, sums[0], kept):
+            exps = _exp_below(rows, row_peak, out if ctx.keeps_exps else None)
+            torch.sum(exps, dim=1, keepdim=True, out=total)
+        picked = logits.gather(1, column)
+        sums[1] = torch.where(owned, picked - peak, 0.0)
         if smoothing:
             sums[2] = logits.mean(dim=1, keepdim=True, dtype=torch.float32) - peak
         if ranks > 1:
@@ -55,25 +64,25 @@ class _CrossEntropy(torch.autograd.Function):
         vocab = width * ranks
         spread = smoothing * vocab / (vocab - 1) if smoothing else 0.0
         ctx.on_target, ctx.on_each = 1 - spread, spread / vocab
-        ctx.save_for_backward(logits, peak, sums[0], column, owned)
+        ctx.save_for_backward(kept, picked, peak, sums[0], column, owned)
         loss = sums[0].log() - ctx.on_target * sums[1]
         return loss - spread / ranks * sums[2] if smoothing else loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, peak, total, column, owned = ctx.saved_tensors
-        result = torch.empty_like(logits)
-        for rows, row_peak, factor, row_grad, out in _row_chunks(
-            logits, peak, grad / total, grad, result
-        ):
-            exps = _exp_below(rows, row_peak)
+        kept, picked, peak, total, column, owned = ctx.saved_tensors
+        # As in Megatron, the exponentials become the gradient. Autograd refuses a second pass.
+        result = kept.detach() if ctx.keeps_exps else torch.empty_like(kept)
+        chunks = _row_chunks(kept, peak, grad / total, grad, result)
+        for rows, row_peak, factor, row_grad, out in chunks:
+            exps = out if ctx.keeps_exps else _exp_below(rows, row_peak)
             if ctx.on_each:
                 torch.addcmul(row_grad * -ctx.on_each, exps, factor, out=out)
             else:
                 torch.mul(exps, factor, out=out)
         # The target's entry is a difference of close numbers, so it is formed in fp32.
-        at_target = _exp_below(logits.gather(1, column), peak) / total - ctx.on_each
+        at_target = _exp_below(picked, peak) / total - ctx.on_each
         at_target = (at_target - ctx.on_target * owned) * grad
         return result.scatter_(1, column, at_target.to(result.dtype)), None, None, None
 

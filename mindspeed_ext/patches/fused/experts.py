@@ -15,7 +15,7 @@ PATCHES = PatchSet()
 _DDP = "megatron.core.distributed.distributed_data_parallel"
 
 
-def _can_bypass(module: Any, stock_class: type) -> bool:
+def _can_bypass(module: Any, stock_class: Any) -> bool:
     """Whether nobody relies on `module` being called: no adapter, no hook but Megatron's own."""
     return (
         type(module) is stock_class

@@ -44,7 +44,6 @@ def adam(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         and all(type(param) in (Tensor, Parameter) for param in given["params"])
     ):
         return original(*args, **kwargs)
-    return ops.adamw(
-        *(given[name] for name in ("params", "grads", "exp_avgs", "exp_avg_sqs", "state_steps")),
-        **{name: float(given[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")},
-    )
+    tensors = [given[n] for n in ("params", "grads", "exp_avgs", "exp_avg_sqs", "state_steps")]
+    rates: Any = {n: float(given[n]) for n in ("lr", "beta1", "beta2", "eps", "weight_decay")}
+    return ops.adamw(*tensors, **rates)

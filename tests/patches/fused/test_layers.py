@@ -28,7 +28,8 @@ def _dense():
     for fields in (
         {},
         {"add_bias_linear": True, "layernorm_zero_centered_gamma": True},
-        {"bias_activation_fusion": True, "cross_entropy_loss_fusion": True},
+        {"bias_activation_fusion": True},
+        {"cross_entropy_loss_fusion": True, "tolerance": 0.01},  # Stock may round to bf16.
         {"rotary_interleaved": True, "gpt": {"rotary_percent": 0.5}},
         {"params_dtype": torch.bfloat16, "bf16": True, "tolerance": 0.05},
     ):

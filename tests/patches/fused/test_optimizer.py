@@ -21,7 +21,8 @@ def _train(level, ddp):
         torch.optim.AdamW([other]).step()
     assert calls["adamw"] == in_megatron
     inner = getattr(trainer.optimizer, "chained_optimizers", [trainer.optimizer])[0].optimizer
-    return steps, inner.state_dict(), in_megatron
+    state = inner.state_dict()
+    return steps, {**state, "param_groups": repr(state["param_groups"])}, in_megatron
 
 
 @pytest.mark.parametrize("ddp", [{}, {"use_distributed_optimizer": True}])

@@ -1,0 +1,117 @@
+"""Time a training step on the fused path, on stock Megatron's local layers and in transformers.
+
+The contenders take turns, step by step, so that a change in the machine's speed hits them all.
+Prints Markdown tables. transformers is left out if it is not installed.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from statistics import median
+
+import step_worker
+from step_cases import CASES, Case
+
+
+@dataclass(frozen=True)
+class Result:
+    step: float
+    optimizer: float
+    peak_bytes: int
+
+
+Workers = dict[str, ProcessPoolExecutor]
+Row = tuple[Case, float, dict[str, Result]]
+
+
+def measure(workers: Workers, case: Case, repeats: int, clock: str) -> Row:
+    """The case, the machine's matmul rate at the time, and each contender's medians."""
+    for built in [pool.submit(step_worker.build, name, case) for name, pool in workers.items()]:
+        built.result()
+    # The step that measures memory is also the warm-up.
+    peaks = {name: pool.submit(step_worker.peak_bytes).result() for name, pool in workers.items()}
+    times: dict[str, list[list[float]]] = {name: [] for name in workers}
+    for _ in range(repeats):
+        for name, pool in workers.items():
+            times[name].append(pool.submit(step_worker.step, clock).result())
+    rate = workers["ours"].submit(step_worker.matmul_rate, case.dtype, clock).result()
+    medians = {name: map(median, zip(*times[name], strict=True)) for name in workers}
+    return case, rate, {name: Result(*medians[name], peaks[name]) for name in workers}
+
+
+def _table(title: str, header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---", *["--:"] * len(header)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in ([title, *header], rule, *lines))
+
+
+def time_table(rows: list[Row], names: list[str]) -> str:
+    lines = []
+    for case, rate, results in rows:
+        limit, ours = case.flops() / rate, results["ours"].step
+        seconds = [f"{1e3 * results[name].step:.0f}" for name in names]
+        ratios = [f"{results[name].step / ours:.2f}x" for name in names[1:]]
+        lines.append([case.label, *seconds, *ratios, f"{1e3 * limit:.0f}", f"{limit / ours:.0%}"])
+    ratios = [f"speed-up over {name}" for name in names[1:]]
+    return _table("Forward and backward, ms", [*names, *ratios, "limit", "limit / ours"], lines)
+
+
+def cost_table(rows: list[Row], names: list[str]) -> str:
+    lines = [
+        [
+            case.label,
+            *(f"{results[name].peak_bytes / 2**20:.0f}" for name in names),
+            *(f"{1e3 * results[name].optimizer:.0f}" for name in names),
+        ]
+        for case, _, results in rows
+    ]
+    header = [f"{what}, {name}" for what in ("peak MiB", "optimizer ms") for name in names]
+    return _table("Memory and optimizer", header, lines)
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=_positive, default=5, help="timed steps a case")
+    parser.add_argument("--threads", type=_positive, default=1, help="CPU threads")
+    parser.add_argument(
+        "--clock",
+        choices=("perf_counter", "process_time"),
+        default="perf_counter",
+        help="process_time is steadier for one thread on a shared CPU",
+    )
+    args = parser.parse_args()
+    names = [
+        "ours",
+        "stock",
+        *(["transformers"] if importlib.util.find_spec("transformers") else []),
+    ]
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(
+                ProcessPoolExecutor(1, context, step_worker.start, (args.threads,))
+            )
+            for name in names
+        }
+        rows = []
+        for name in args.cases:
+            print(f"timing {name}", file=sys.stderr)
+            rows.append(measure(workers, CASES[name], args.repeats, args.clock))
+        machine = workers["ours"].submit(step_worker.describe).result()
+    rate = median(rate for _, rate, _ in rows)
+    heading = f"{machine}; matmul at {rate / 1e9:.0f} GFLOP/s; median of {args.repeats} steps."
+    print(heading, time_table(rows, names), cost_table(rows, names), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
