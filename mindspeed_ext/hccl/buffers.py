@@ -27,18 +27,19 @@ def size_mb(options: keys.Options) -> int:
     return int(options.get(keys.BUFFER) or default_mb())
 
 
-def adaptive_mb(traffic: Traffic) -> dict[str, int]:
-    """For every group, room for its largest message, up to HCCL's default size.
-
-    HCCL moves a larger message in pieces, as it does without adaptive sizes.
-    """
-    messages, limit = traffic.largest_messages(), default_mb()
-    sizes = {}
+def needed_bytes(traffic: Traffic) -> dict[str, float]:
+    """For every group, room for its largest message. A group of one rank sends none."""
+    messages, needed = traffic.largest_messages(), {}
     for name, families in traffic.layout.families.items():
         members = max(family.size for family in families)
-        message = messages.get(name, 0) if members > 1 else 0
-        sizes[name] = ceil(min(max(message, members * _BYTES_PER_MEMBER) / MB, limit))
-    return sizes
+        needed[name] = max(messages.get(name, 0) if members > 1 else 0, members * _BYTES_PER_MEMBER)
+    return needed
+
+
+def adaptive_mb(traffic: Traffic) -> dict[str, int]:
+    """What each group needs, up to HCCL's default size. HCCL moves a larger message in pieces."""
+    limit = default_mb()
+    return {name: ceil(min(size / MB, limit)) for name, size in needed_bytes(traffic).items()}
 
 
 def memory_mb(

@@ -50,6 +50,7 @@ class Job:
     moe_shared_expert_intermediate_size: int = 0
     moe_token_dispatcher_type: str = ""  # its default differs between releases
     moe_expert_capacity_factor: float = 0.0
+    log_params_norm: bool = False
     save: str = ""
     load: str = ""
 

@@ -10,7 +10,7 @@ from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.parallel.layout import WORLD, Layout
 
 _FP32, _INT64 = 4, 8
-_CHECKPOINT_BYTES_PER_TENSOR = 4096  # pickled metadata of a weight and its optimizer state
+_CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its optimizer state
 _TENSORS_PER_LAYER, _TENSORS_PER_EXPERT = 12, 4
 
 
@@ -27,7 +27,9 @@ def communicating_groups(layout: Layout, job: Job) -> set[str]:
         "intra_dist_opt_instance": job.use_distributed_optimizer,
         "ep": all_to_all,
         "ep_tp": all_to_all,
-        **dict.fromkeys(("ep_dp", "intra_ep_dp", "tp_ep_mp", "tp_ep_pp", "tp_cp"), moe),
+        **dict.fromkeys(("intra_ep_dp", "tp_ep_mp", "tp_cp"), moe),
+        "ep_dp": moe or job.log_params_norm,
+        "tp_ep_pp": (moe and not job.use_distributed_optimizer) or job.log_params_norm,
         "tp_dp_cp": moe and job.moe_router_enable_expert_bias,
         "tp_dp": False,
         "inter_dp_cp": False,  # Megatron 0.12's name for inter_ep_dp, which is counted

@@ -15,32 +15,6 @@ from tests.ranks import run_ranks
 pytestmark = pytest.mark.lane
 seeded = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 
-NAMES = {
-    "TENSOR_MODEL_PARALLEL_GROUP": "tp",
-    "CONTEXT_PARALLEL_GROUP": "cp",
-    "HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L0": "hcp",
-    "HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L1": "hcp",
-    "DATA_PARALLEL_GROUP": "dp",
-    "DATA_PARALLEL_GROUP_WITH_CP": "dp_cp",
-    "INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP": "intra_dp_cp",
-    "INTER_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP": "inter_dp_cp",
-    "PIPELINE_MODEL_PARALLEL_GROUP": "pp",
-    "MODEL_PARALLEL_GROUP": "mp",
-    "EMBEDDING_GROUP": "embd",
-    "POSITION_EMBEDDING_GROUP": "pos_embd",
-    "TENSOR_AND_CONTEXT_PARALLEL_GROUP": "tp_cp",
-    "TENSOR_AND_DATA_PARALLEL_GROUP": "tp_dp",
-    "TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP": "tp_dp_cp",
-    "EXPERT_MODEL_PARALLEL_GROUP": "ep",
-    "EXPERT_TENSOR_PARALLEL_GROUP": "ep_tp",
-    "EXPERT_DATA_PARALLEL_GROUP": "ep_dp",
-    "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L0": "intra_ep_dp",
-    "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L1": "inter_ep_dp",
-    "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": "tp_ep_mp",
-    "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "tp_ep_pp",
-    "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "intra_dist_opt_instance",
-}
-
 
 def groups_made(initialize, layout):
     with worlds.fake_world(layout.world_size), worlds.new_groups() as calls:
@@ -60,7 +34,7 @@ def default_ranks():
         by_name = {}
         for desc, ranks in stock:
             if "GTP" not in desc:
-                by_name.setdefault(NAMES[desc], []).append(sorted(ranks))
+                by_name.setdefault(worlds.NAMES[desc], []).append(sorted(ranks))
         for name, groups in by_name.items():
             assert sorted(layout.groups(name)) == sorted(groups), name
 
