@@ -81,7 +81,7 @@ def _positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--repeats", type=_positive, default=5, help="timed steps a case")
+    parser.add_argument("--repeats", type=_positive, default=7, help="timed steps a case")
     parser.add_argument("--threads", type=_positive, default=1, help="CPU threads")
     parser.add_argument(
         "--clock",

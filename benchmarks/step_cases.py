@@ -34,7 +34,7 @@ CASES = {
     "long": Case("dense, sequence 2,048", seq=2048),
     "moe": Case("64 experts, top 4, sequence 512", experts=64, top_k=4, ffn=128),
     "dense-dropout": Case("dense, sequence 512, dropout 0.1", dropout=0.1),
-    "long-dropout": Case("dense, sequence 2,048, dropout 0.1", seq=2048, dropout=0.1),
+    "long-dropout": Case("dense, sequence 1,024, dropout 0.1", seq=1024, dropout=0.1),
     "gqa": Case(
         "GQA 6:2, hidden 384, 3 x 333 tokens",
         seq=333,

@@ -57,5 +57,5 @@ class GroupedLinear(torch.autograd.Function):
             weight_grads = kernels.weight_grads(grad, x, counts)
         else:
             kernels.add_weight_grads(ctx.grad_buffers, grad, x, counts)
-            weight_grads = [torch.empty_like(weight) for weight in weights]
+            weight_grads = torch.empty_like(weights[0]).expand(len(weights), -1, -1).unbind()
         return None, x_grad, None, None, *weight_grads

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindspeed_ext.ops.masks import Band
 
-# Scores that one thread handles at a time: few enough to stay in cache between passes.
+# Scores that one thread handles at a time: enough to hide Python, few enough to stay in cache.
 _BLOCK_ELEMENTS = 1 << 19
 
 

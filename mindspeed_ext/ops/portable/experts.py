@@ -1,6 +1,7 @@
 """Token permutation and the experts' matrix products."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -10,14 +11,16 @@ from mindspeed_ext.ops.portable.precision import matmul_dtype
 from mindspeed_ext.ops.routing import expert_major_entries
 
 
-def _products(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+def _products(
+    x: Tensor, weights: Sequence[Tensor], counts: Sequence[int], transposed: bool
+) -> Tensor:
     dtype, sizes = matmul_dtype(x), list(counts)
-    out = x.new_empty(len(x), matrices[0].shape[1], dtype=dtype)
-    for rows, matrix, part in zip(
-        x.to(dtype).split(sizes), matrices, out.split(sizes), strict=True
-    ):
-        if rows.shape[0]:
-            torch.mm(rows, matrix.to(dtype), out=part)
+    out = x.new_empty(len(x), weights[0].shape[0 if transposed else 1], dtype=dtype)
+    parts = zip(counts, x.to(dtype).split(sizes), weights, out.split(sizes), strict=True)
+    for count, rows, weight, part in parts:
+        if count:
+            matrix = weight if dtype == x.dtype else weight.to(dtype)
+            torch.mm(rows, matrix.t() if transposed else matrix, out=part)
     return out.to(x.dtype)
 
 
@@ -31,10 +34,10 @@ class _LoopKernels(GroupedKernels):
     """One product an expert, written straight into its place in the result."""
 
     def forward(self, x: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        return _products(x, [weight.t() for weight in weights], counts)
+        return _products(x, weights, counts, transposed=True)
 
     def input_grad(self, grad: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        return _products(grad, weights, counts)
+        return _products(grad, weights, counts, transposed=False)
 
     def weight_grads(self, grad: Tensor, x: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
         return [torch.mm(grads, rows).to(x.dtype) for grads, rows in _factors(grad, x, counts)]
@@ -42,7 +45,8 @@ class _LoopKernels(GroupedKernels):
     def add_weight_grads(
         self, buffers: Sequence[Tensor], grad: Tensor, x: Tensor, counts: Sequence[int]
     ) -> None:
-        for buffer, (grads, rows) in zip(buffers, _factors(grad, x, counts), strict=True):
+        parts = zip(buffers, _factors(grad, x, counts), strict=True)
+        for buffer, (grads, rows) in compress(parts, counts):
             if buffer.dtype == rows.dtype:
                 buffer.addmm_(grads, rows)
             else:
