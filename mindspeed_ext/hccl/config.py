@@ -25,6 +25,7 @@ class Config:
     job: Job
     adaptive: bool
     imbalance: float
+    empty_files: list[str]
     sizes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -35,8 +36,9 @@ class Config:
         imbalance = flag("hccl_ep_group_buffer_adaptive_factor") or -1.0
         if not (isinstance(imbalance, int | float) and isfinite(imbalance)):
             raise ConfigError(f"{_FACTOR} must be a finite number, not {imbalance!r}.")
+        files = {str(path): _read(path) for path in paths if path is not None}
         return cls(
-            files=_merge(*(_read(path) for path in paths if path is not None)),
+            files=_merge(*files.values()),
             flags=_merge(
                 flags.parse_list("--hccl-group-buffer", flag("hccl_group_buffer"), keys.BUFFER),
                 flags.parse_list("--hccl-op-mode", flag("hccl_op_mode"), keys.OP_MODE),
@@ -44,6 +46,7 @@ class Config:
             job=Job.from_args(args),
             adaptive=bool(flag("hccl_group_buffer_adaptive")),
             imbalance=imbalance,
+            empty_files=[path for path, groups in files.items() if not any(groups.values())],
         )
 
     def sized_for(self, layout: Layout) -> "Config":
@@ -80,7 +83,7 @@ class Config:
         """One line for each kind of setting that has no effect on a job with `groups`."""
         given = _merge(self.files, self.flags)
         given_keys = {key for options in given.values() for key in options}
-        notes = []
+        notes = [f"{path} holds no options." for path in self.empty_files]
         if absent := [name for name in given if name != DEFAULT and name not in groups]:
             notes.append(
                 f"This job has no group named {', '.join(absent)}; those options go unused."

@@ -19,6 +19,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
+        self.buffer = self.buffer.replace("\N{NO-BREAK SPACE}", " ")  # as web pages paste spaces
         self._expanded = self._depth = 0
         self._weights: dict[yaml.Node | None, int] = {}
 

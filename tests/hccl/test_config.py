@@ -72,11 +72,13 @@ def test_options_from_a_program_are_checked_and_split_by_library():
         config().with_options("tp", {"size": 8})
 
 
-def test_every_setting_without_effect_gets_a_note():
+def test_every_setting_without_effect_gets_a_note(tmp_path):
+    (tmp_path / "empty.yaml").touch()
     assert config().notes({"tp"}, "cpu") == []
     assert config(hccl_group_buffer="tp:1").notes({"tp"}, "npu") == []
     assert config().with_options("tp", {"max_ctas": 4}).notes({"tp"}, "cuda") == []
     for flags, device, note in [
+        ({"hccl_config": tmp_path / "empty.yaml"}, "npu", "empty.yaml holds no options"),
         ({"hccl_group_buffer": "tp:1"}, "cuda", "no effect on cuda"),
         ({"hccl_group_buffer": "cp_ring:1"}, "npu", "no group named cp_ring"),
         ({"hccl_ep_group_buffer_adaptive_factor": 2}, "npu", "no effect without"),

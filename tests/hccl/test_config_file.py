@@ -27,6 +27,7 @@ def read(tmp_path_factory):
         "\ufefftp:\n  hccl_buffer_size: 64\n",
         "# 注释\r\ntp:\r\n  hccl_buffer_size: 64\r\n",
         "tp:\n  hccl_buffer_size: 64\n".encode("utf-16"),
+        "tp:\n\xa0\xa0hccl_buffer_size:\xa064",
         "tp: {hccl_buffer_size: '64'}",
         '{"tp": {"hccl_buffer_size": "64"}}',
         "TP: {HCCL_Buffer_Size: 64}",

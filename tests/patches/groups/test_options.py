@@ -97,6 +97,9 @@ def test_real_hccl_groups_get_their_options_and_labels(path):
     sizes = {name: config["hccl_buffer_size"] for name, config in configs.items()}
     assert (sizes["tp"], sizes["pp"], sizes["dp_cp"], sizes["mp"]) == (32, 16, 200, 1)
     assert world["hccl_buffer_size"] == 1
+    # tp and ep_tp have the same ranks. Groups that shared a communicator would share its label.
+    assert all(config.keys() == {"group_name", "hccl_buffer_size"} for config in configs.values())
+    assert [config["group_name"] for config in configs.values()] == list(configs)
 
 
 def keys_refused(folder):
