@@ -11,7 +11,7 @@ PATCHES = PatchSet()
 
 
 def _on_hccl() -> bool:
-    return torch.distributed.get_backend() == "hccl"
+    return "hccl" in torch.distributed.get_backend()  # or "cpu:gloo,npu:hccl"
 
 
 @PATCHES.wrap(

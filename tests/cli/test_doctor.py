@@ -78,6 +78,7 @@ def test_the_self_test_catches_a_wrong_gradient(tmp_path):
     assert set(problems(done)) == {"swiglu (float32)", "swiglu (bfloat16)"}
 
 
+@pytest.mark.slow
 def test_a_missing_target_is_a_problem(tmp_path):
     done = doctor(**planted(MISSING_TARGET, tmp_path))
     assert done.returncode == 1

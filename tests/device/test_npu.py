@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
-from tests.npu_wheel import with_torch_npu
+from tests.npu_wheel import stubs, with_torch_npu
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.lane
@@ -138,6 +138,9 @@ def test_float64_never_reaches_an_hccl_reduction():
     install()
     start_world()
     time = torch.tensor([1.8e9 + 0.25], dtype=torch.float64, device="cuda")
+    dist.all_reduce(time, op=dist.ReduceOp.MIN)
+    assert time.item() == 1.8e9 + 0.25
+    assert {"HcclAllGather", "HcclAllReduce"} & stubs.called() == {"HcclAllGather"}
     with pytest.raises(ConfigError, match="float64"):
         dist.all_reduce(time, op=dist.ReduceOp.BAND)
 

@@ -14,7 +14,8 @@ The wheel is unpacked in `<venv>/torch_npu_wheel`; everything here skips where i
 `python` pays several seconds of imports each time.
 
 Schemas, meta kernels, `ProcessGroupHCCL` and its options are real. With `npus=1`, so are
-streams, generators and NPU tensors, which can be allocated and copied but not computed on.
+streams, generators and NPU tensors, which can be allocated and copied. Kernels and collectives
+on them pass through all of torch_npu, but compute nothing; `stubs.called()` names those launched.
 """
 
 from tests.npu_wheel.process import ROOT, call, environment, python, with_torch_npu

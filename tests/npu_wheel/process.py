@@ -37,6 +37,7 @@ def environment(*, cann=True, npus=0, **variables):
         pytest.skip(f"no torch_npu wheel is unpacked in {WHEEL}")
     env = {name: value for name, value in os.environ.items() if name not in CHOOSERS}
     env.update(OMP_NUM_THREADS="1", STUB_NPU_COUNT=str(npus))
+    env["PYTORCH_NO_NPU_MEMORY_CACHING"] = "1"  # so that every new NPU tensor holds zeros
     _prepend(env, "PYTHONPATH", str(WHEEL), str(ROOT))
     if cann:
         _prepend(env, "LD_LIBRARY_PATH", _stub_folder())

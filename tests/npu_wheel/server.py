@@ -8,6 +8,8 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+from mindspeed_ext import device
+
 TIME_LIMIT_S = 300
 
 
@@ -40,6 +42,8 @@ def _in_fork(request):
 def serve(connection):
     for module in ("torch", "torch_npu", "pytest"):
         importlib.import_module(module)
+    if os.environ["MINDSPEED_EXT_DEVICE"] == "npu":
+        device.current()  # imports transfer_to_npu, which is slow
     while True:
         try:
             request = connection.recv_bytes()
