@@ -6,7 +6,6 @@ import pickle
 import socket
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_to_parent: Connection | None = None
 
 
 class RankError(RuntimeError):
@@ -25,7 +25,19 @@ def loopback_environment() -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": next(n for _, n in socket.if_nameindex() if n.startswith("lo"))}
 
 
-def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float = 300) -> list[T]:
+def torchrun(world_size: int) -> list[str]:
+    """The start of a torchrun command for this machine alone."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={world_size}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
+def run_ranks(
+    fn: Callable[..., T],
+    world_size: int,
+    *args: Any,
+    timeout: float = 300,
+    on_message: Callable[[Any], None] = print,
+) -> list[T]:
     """Call `fn(*args)` on each rank of a new world, with the adaptor on; return the results.
 
     Ranks are forked from one process that has imported Megatron, so only the first call is slow.
@@ -43,7 +55,7 @@ def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float 
             for process, (_, sender) in zip(processes, pipes, strict=True):
                 process.start()
                 sender.close()
-            return _collect([receiver for receiver, _ in pipes], timeout)
+            return _collect([receiver for receiver, _ in pipes], timeout, on_message)
         finally:
             for process in processes:
                 if process.pid is not None:
@@ -51,36 +63,53 @@ def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float 
                     process.join()
 
 
-def _collect(receivers: list[Connection], timeout: float) -> list[Any]:
+def send_message(value: Any) -> None:
+    """From inside a rank, pass `value` to `run_ranks`' `on_message`."""
+    _send("message", value)
+
+
+def _send(kind: str, value: Any) -> None:
+    assert _to_parent is not None
+    _to_parent.send_bytes(pickle.dumps((kind, value)))
+
+
+def _collect(
+    receivers: list[Connection], timeout: float, on_message: Callable[[Any], None]
+) -> list[Any]:
     results: dict[int, Any] = {}
-    deadline = time.monotonic() + timeout
     while waiting := [rank for rank in range(len(receivers)) if rank not in results]:
-        ready = wait([receivers[rank] for rank in waiting], deadline - time.monotonic())
+        ready = wait([receivers[rank] for rank in waiting], timeout)
         if not ready:
-            raise RankError(f"ranks {waiting} did not finish within {timeout:g} s")
+            raise RankError(f"ranks {waiting} were silent for {timeout} s")
         for rank in (rank for rank in waiting if receivers[rank] in ready):
             try:
-                failure, results[rank] = pickle.loads(receivers[rank].recv_bytes())
+                kind, value = pickle.loads(receivers[rank].recv_bytes())
             except EOFError:
-                failure = "it died"
-            if failure:
-                raise RankError(f"rank {rank}: {failure}")
+                kind, value = "failure", "it died"
+            if kind == "failure":
+                raise RankError(f"rank {rank}: {value}")
+            if kind == "message":
+                on_message(value)
+            else:
+                results[rank] = value
     return [results[rank] for rank in range(len(receivers))]
 
 
 def _rank_main(
     rank: int, world_size: int, sender: Connection, call: bytes, store: str, env: dict[str, str]
 ) -> None:
+    global _to_parent
+    _to_parent = sender
     try:
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
         os.environ.update(env, **place, **loopback_environment())
         _join_world(rank, world_size, store)
         fn, args = pickle.loads(call)
-        message = pickle.dumps((None, fn(*args)))
+        result = fn(*args)
+        sys.stdout.flush()
+        _send("result", result)
     except BaseException:
-        message = pickle.dumps((traceback.format_exc(), None))
-    sys.stdout.flush()
-    sender.send_bytes(message)
+        _send("failure", traceback.format_exc())
     # Peers may still be reading from this rank. The parent ends it, or else by ending itself.
     parent = multiprocessing.parent_process()
     assert parent is not None

@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 from hypothesis import settings
 
@@ -8,3 +10,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A checkout's Megatron takes the place of the installed one, here and in every child process.
+if checkout := os.environ.get("MEGATRON_LM"):
+    ours = str(Path(__file__).parents[1])  # first: the checkout has a `tests` package too
+    sys.path[:0] = [ours, checkout]
+    os.environ["PYTHONPATH"] = os.pathsep.join([ours, checkout])

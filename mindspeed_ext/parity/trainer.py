@@ -37,6 +37,8 @@ def train(job: Job) -> list[Step]:
 
 
 class Trainer:
+    learning_rate = 1e-3
+
     def __init__(self, job: Job) -> None:
         self.job = job
         megatron_adaptor.configure(**job.flags)
@@ -61,7 +63,7 @@ class Trainer:
 
     def _optimizer_config(self) -> Any:
         return OptimizerConfig(
-            lr=1e-3,
+            lr=self.learning_rate,
             weight_decay=0.1,
             adam_eps=1e-4,  # at the default, rounding in near-zero gradients decides the update
             clip_grad=0.5,
@@ -71,6 +73,15 @@ class Trainer:
         )
 
     def step(self, number: int) -> Step:
+        """Train on global batch `number`, and record all that is compared."""
+        losses = self.forward_backward(number)
+        self._gather_gradient_shards()
+        gradients = model.gradients(self.chunks)
+        _, norm, _ = self.optimizer.step()
+        return Step(losses, gradients, float(norm), model.weights(self.chunks))
+
+    def forward_backward(self, number: int) -> dict[int, float]:
+        """Compute the gradients of global batch `number`; return the losses, by microbatch."""
         job = self.job
         for chunk in self.models:
             chunk.zero_grad_buffer()
@@ -86,19 +97,18 @@ class Trainer:
             micro_batch_size=job.micro_batch_size,
             forward_only=False,
         )
-        self._gather_gradient_shards()
-        gradients = model.gradients(self.chunks)
-        _, norm, _ = self.optimizer.step()
-        losses = {report["index"]: report["loss"] for report in reports}
-        return Step(losses, gradients, float(norm), model.weights(self.chunks))
+        return {report["index"]: report["loss"] for report in reports}
+
+    def sample(self, generator: torch.Generator) -> torch.Tensor:
+        """One microbatch of token ids, one longer than the sequence."""
+        shape = (self.job.micro_batch_size, self.job.seq_length + 1)
+        return torch.randint(self.job.vocab_size, shape, generator=generator)
 
     def _forward(
         self, step: int, indices: Iterator[int], chunk: Any
     ) -> tuple[torch.Tensor, Callable[..., Any]]:
         job, index = self.job, next(indices)
-        generator = torch.Generator().manual_seed(step * job.microbatches + index)
-        shape = (job.micro_batch_size, job.seq_length + 1)
-        text = torch.randint(job.vocab_size, shape, generator=generator).cuda()
+        text = self.sample(torch.Generator().manual_seed(step * job.microbatches + index)).cuda()
         tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
         positions = torch.arange(job.seq_length, device=text.device).expand_as(tokens)
 

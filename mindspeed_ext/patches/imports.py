@@ -1,7 +1,7 @@
 """Let Megatron import without triton, and keep it from CUDA-only packages on other devices."""
 
+import builtins
 import importlib.util
-import sys
 import typing
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -21,12 +21,13 @@ if not hasattr(typing, "override"):
         "typing.override", reason="Used by Megatron, new in Python 3.12.", since="0.17", create=True
     )(typing_extensions.override)
 
-#: Modules that import triton unguarded, and that Megatron imports whatever the job.
-_NEED_TRITON = frozenset(
+#: Modules, by prefix, that import triton unguarded and that Megatron imports whatever the job.
+_NEED_TRITON = tuple(
     f"megatron.core.{name}"
     for name in (
         "inference.contexts.attention_context.triton.tensor_ops",
         "inference.sampling.request_seed_noise",
+        "ssm.ops.",
         "transformer.custom_layers.batch_invariant_kernels",
         "transformer.moe.ops.paged_stash",
         "transformer.moe.ops.virtual_expert_triton",
@@ -42,6 +43,8 @@ def usable(package: str) -> bool:
 
 class _AbsentTriton(ModuleType):
     """Enough of triton to define kernels. Launching one is an error."""
+
+    __version__ = "0"
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -59,15 +62,14 @@ class _WithAbsentTriton(SourceFileLoader):
     """Only this module sees the stand-in: torch and Megatron's own checks must find no triton."""
 
     def exec_module(self, module: ModuleType) -> None:
-        names = ("triton", "triton.language")
-        before = {name: sys.modules[name] for name in names if name in sys.modules}
-        sys.modules.update(dict.fromkeys(names, _AbsentTriton("triton")))
-        try:
-            super().exec_module(module)
-        finally:
-            for name in names:
-                del sys.modules[name]
-            sys.modules.update(before)
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
+        super().exec_module(module)
+
+
+def _import(name: str, *args: Any, **kwargs: Any) -> ModuleType:
+    if name.partition(".")[0] == "triton":
+        return _AbsentTriton("triton")
+    return builtins.__import__(name, *args, **kwargs)
 
 
 def _find_spec(
@@ -78,7 +80,7 @@ def _find_spec(
     target: ModuleType | None = None,
 ) -> ModuleSpec | None:
     spec = original(cls, fullname, path, target)
-    if fullname in _NEED_TRITON and spec and spec.origin:
+    if fullname.startswith(_NEED_TRITON) and spec and spec.origin:
         spec.loader = _WithAbsentTriton(fullname, spec.origin)
     return spec
 

@@ -1,5 +1,6 @@
 """Code paths that reach for Transformer Engine although nothing asked for it."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from mindspeed_ext.patching import PatchSet
 PATCHES = PatchSet()
 
 if not usable("transformer_engine"):
+    # Megatron says so a dozen times on every rank, of fallbacks that the fused operators replace.
+    warnings.filterwarnings("ignore", "(Transformer Engine and )?Apex (is|are) not installed")
     PATCHES.replace(
         "megatron.core.transformer.moe.moe_utils.te_general_gemm",
         reason="The router reads this name, which only Transformer Engine defines.",

@@ -1,0 +1,1 @@
+../mindspeed_ext/demo/pretrain_gpt.py

@@ -1,0 +1,79 @@
+"""Code written for CUDA and NCCL, on the CPU and gloo."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.lane
+
+
+def check_tensors():
+    for device in ("cuda", "cuda:1", torch.device("cuda", 0), torch.cuda.current_device()):
+        made = [
+            torch.zeros(2, device=device, pin_memory=True),
+            torch.ones(2).to(device, torch.float16),
+            torch.ones(2).to(device=device).pin_memory().cuda(device),
+            torch.nn.Linear(2, 2, device=device).to(device).cuda().weight,
+        ]
+        assert {tensor.device.type for tensor in made} == {"cpu"}
+    half = torch.ones(1, dtype=torch.bfloat16)
+    assert half.type() == "torch.cuda.BFloat16Tensor"
+    assert torch.ones(1).type(half.type()).dtype == torch.bfloat16
+    with torch.device("meta"):
+        assert torch.empty(1).is_meta
+
+
+def check_rng_tracker():
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    tracker = get_cuda_rng_tracker()
+    tracker.add("stream", 5)
+    torch.cuda.manual_seed(9)
+    draws = []
+    for _ in range(2):
+        with tracker.fork("stream"):
+            draws.append(torch.rand(1))
+    assert torch.equal(torch.cat(draws), torch.rand(2, generator=torch.Generator().manual_seed(5)))
+    assert torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(9)))
+
+
+def check_collectives():
+    group, rank = dist.new_group(backend="nccl"), dist.get_rank()
+    assert dist.get_backend(group) == "gloo"
+    mine = torch.arange(4.0) * (rank + 1)
+
+    mean = mine.clone()
+    dist.all_reduce(mean, op=dist.ReduceOp.AVG, group=group, async_op=True).wait()
+    assert mean.tolist() == [0, 1.5, 3, 4.5]
+    part = torch.empty(2)
+    dist.reduce_scatter_tensor(part, mine.view(2, 2), op=dist.ReduceOp.AVG, group=group)
+    assert torch.equal(part, mean.chunk(2)[rank])
+    stacked = torch.empty(2, 4)
+    dist.all_gather_into_tensor(stacked, mine, group=group)
+    assert stacked.tolist() == [[0, 1, 2, 3], [0, 2, 4, 6]]
+
+    uneven = [torch.empty(0), torch.empty(3)]
+    dist.all_gather(uneven, mine[: 3 * rank], group=group)
+    assert [t.tolist() for t in uneven] == [[], [0, 2, 4]]
+    total = torch.empty(1 + 2 * rank)
+    dist.reduce_scatter(total, list(mine.split([1, 3])), group=group)
+    assert total.tolist() == [[0], [3, 6, 9]][rank]
+    swapped = [torch.empty(2), torch.empty(2)]
+    dist.all_to_all(swapped, list(mine.chunk(2)), group=group, async_op=True).wait()
+    assert torch.cat(swapped).tolist() == [[0, 1, 0, 2], [2, 3, 4, 6]][rank]
+
+
+def check_undo():
+    from mindspeed_ext.megatron_adaptor import patch_manager
+
+    patch_manager.remove_patches()
+    assert torch.ones(1).type() == "torch.FloatTensor"
+    assert torch.empty is torch._C._VariableFunctions.empty
+    assert torch.cuda.Stream is torch.cuda.streams.Stream
+
+
+@pytest.mark.parametrize("check", [check_tensors, check_rng_tracker, check_collectives, check_undo])
+def test_on_two_ranks(check):
+    assert run_ranks(check, 2) == [None, None]
