@@ -3,8 +3,10 @@
 from importlib.metadata import entry_points
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.ascend import Ascend
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.compatibility import Compatibility
+from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.flash_attention import FlashAttention
 from mindspeed_ext.features.fused_adamw import FusedAdamW
 from mindspeed_ext.features.fused_cpu import CpuTuning
@@ -13,11 +15,14 @@ from mindspeed_ext.features.fused_loss import FusedLoss
 from mindspeed_ext.features.fused_rmsnorm import FusedRMSNorm
 from mindspeed_ext.features.fused_rope import FusedRope
 from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
+from mindspeed_ext.features.hccl_buffers import HcclBuffers
+from mindspeed_ext.features.hccl_options import HcclOptions
 
 ENTRY_POINT_GROUP = "mindspeed_ext.features"
 
 BUILT_IN: list[type[Feature]] = [
     Compatibility,
+    Ascend,
     FlashAttention,
     FusedRMSNorm,
     FusedSwiGLU,
@@ -26,6 +31,9 @@ BUILT_IN: list[type[Feature]] = [
     FusedLoss,
     FusedAdamW,
     CpuTuning,
+    ExpertGroups,
+    HcclOptions,
+    HcclBuffers,
 ]
 
 
