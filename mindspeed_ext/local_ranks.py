@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mindspeed_ext import device
+
 T = TypeVar("T")
 _to_parent: Connection | None = None
 
@@ -23,6 +25,14 @@ class RankError(RuntimeError):
 def loopback_environment() -> dict[str, str]:
     """Variables that keep gloo off the network, whatever the host's name resolves to."""
     return {"GLOO_SOCKET_IFNAME": next(n for _, n in socket.if_nameindex() if n.startswith("lo"))}
+
+
+def two_ranks_if_possible() -> int:
+    """Two, unless there is one accelerator, which ranks cannot share."""
+    on_cpu = device.current().name == "cpu"
+    import torch
+
+    return 2 if on_cpu else min(2, getattr(torch, device.current().name).device_count())
 
 
 def torchrun(world_size: int) -> list[str]:
@@ -117,7 +127,7 @@ def _rank_main(
 
 
 def _join_world(rank: int, world_size: int, store: str) -> None:
-    from mindspeed_ext import device, megatron_adaptor  # noqa: F401
+    from mindspeed_ext import megatron_adaptor  # noqa: F401
 
     # isort: split
     import torch

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from mindspeed_ext import device
 from mindspeed_ext.demo import core_loop, corpus, job, megatron_loop
-from mindspeed_ext.local_ranks import RankError
+from mindspeed_ext.local_ranks import RankError, two_ranks_if_possible
 from mindspeed_ext.patches import release
 
 
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     text = corpus.read(args.text)
-    here, ranks = device.current().name, _ranks()
+    here, ranks = device.current().name, two_ranks_if_possible()
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(
         f"Training a GPT with {job.EXPERTS} experts on {len(text):,} bytes of "
@@ -55,11 +55,3 @@ def main(argv: list[str]) -> int:
     final = statistics.fmean(losses[-stride:])
     console.print(f"loss {losses[0]:.3f} -> {final:.3f} in {time.monotonic() - started:.0f} s")
     return 0
-
-
-def _ranks() -> int:
-    """Two, unless there is one accelerator, which ranks cannot share."""
-    here = device.current().name
-    import torch
-
-    return 2 if here == "cpu" else min(2, torch.cuda.device_count())

@@ -74,7 +74,6 @@ def _send_findings(check: Callable[[], Iterator[Finding]]) -> None:
 
 def _on_ranks(module: str) -> Iterator[Finding]:
     """The findings of `module.check` on every rank, as far as the ranks get."""
-    import torch
 
     findings: dict[str, Finding] = {}
 
@@ -82,7 +81,7 @@ def _on_ranks(module: str) -> Iterator[Finding]:
         if findings.get(finding.subject, finding).level == "ok" or finding.level != "ok":
             findings[finding.subject] = finding
 
-    ranks = 2 if device.current().name == "cpu" else min(2, torch.cuda.device_count())
+    ranks = local_ranks.two_ranks_if_possible()
     check = importlib.import_module(f"mindspeed_ext.doctor.{module}").check
     try:
         local_ranks.run_ranks(_send_findings, ranks, check, timeout=120, on_message=keep_worst)

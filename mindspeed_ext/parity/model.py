@@ -32,6 +32,7 @@ _DEFAULTS = {
     "moe_aux_loss_coeff": 0.0,
     "moe_grouped_gemm": False,
     "moe_token_dispatcher_type": "alltoall",
+    "deallocate_pipeline_outputs": True,
     "transformer_impl": "local",
     "gradient_accumulation_fusion": True,
 }

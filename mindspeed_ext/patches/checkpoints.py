@@ -1,8 +1,10 @@
 """Save and resume with torch's own optimizer, and with today's torch and NumPy."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from mindspeed_ext.patching import PatchSet
@@ -25,3 +27,36 @@ def with_adam_state(original: Callable[..., Any], self: Any) -> Any:
                     "exp_avg_sq": torch.zeros_like(parameter),
                 }
     return original(self)
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+    "._set_main_param_and_optimizer_states",
+    reason="In fp32 it copies into a view of a parameter, which autograd forbids.",
+    until="0.13",
+)
+def without_autograd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return original(*args, **kwargs)
+
+
+PATCHES.replace(
+    "numpy.product",
+    reason="Checkpoint validation calls it; NumPy 2 removed it.",
+    until="0.13",
+    create=True,
+)(numpy.prod)
+
+
+@PATCHES.wrap(
+    "megatron.core.dist_checkpointing.strategies.filesystem_async._write_item",
+    reason="Newer torch releases demand a `serialization_format`.",
+    until="0.13",
+    aliases=False,
+)
+def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from torch.distributed.checkpoint import filesystem
+
+    if "serialization_format" in inspect.signature(original).parameters:
+        kwargs["serialization_format"] = filesystem.SerializationFormat.TORCH_SAVE
+    return original(*args, **kwargs)

@@ -19,6 +19,11 @@ if not usable("transformer_engine"):
         until="0.17",
         create=True,
     )(None)
+    PATCHES.replace(
+        "megatron.core.utils.is_te_min_version",
+        reason="It raises without Transformer Engine, and loading a checkpoint calls it.",
+        until="0.13",
+    )(lambda *args, **kwargs: False)
 
 
 @PATCHES.wrap(

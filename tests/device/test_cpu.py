@@ -65,6 +65,21 @@ def check_collectives():
     assert torch.cat(swapped).tolist() == [[0, 1, 0, 2], [2, 3, 4, 6]][rank]
 
 
+def check_send_outlives_its_tensor():
+    size = 4_000_000
+    if dist.get_rank() == 0:
+        tensor = torch.ones(size)
+        work = dist.isend(tensor, 1)
+        tensor.data = torch.empty(1)
+        torch.zeros(size)
+        dist.barrier()
+        work.wait()
+    else:
+        dist.barrier()
+        dist.recv(tensor := torch.empty(size), 0)
+        assert tensor.sum() == size
+
+
 def check_undo():
     from mindspeed_ext.megatron_adaptor import patch_manager
 
@@ -74,6 +89,15 @@ def check_undo():
     assert torch.cuda.Stream is torch.cuda.streams.Stream
 
 
-@pytest.mark.parametrize("check", [check_tensors, check_rng_tracker, check_collectives, check_undo])
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_tensors,
+        check_rng_tracker,
+        check_collectives,
+        check_send_outlives_its_tensor,
+        check_undo,
+    ],
+)
 def test_on_two_ranks(check):
     assert run_ranks(check, 2) == [None, None]

@@ -40,7 +40,8 @@ JOBS = {
     "ep2-nvidia-fusions": (
         2,
         f"{EP2} --moe-token-dispatcher-type alltoall --bf16 --moe-grouped-gemm"
-        " --moe-permute-fusion --cross-entropy-loss-fusion --no-create-attention-mask-in-dataloader",
+        " --moe-permute-fusion --cross-entropy-loss-fusion"
+        " --no-create-attention-mask-in-dataloader",
     ),
     "ep2-allgather-level0": (
         2,

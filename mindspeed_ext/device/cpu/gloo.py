@@ -37,6 +37,14 @@ def barrier(original: Call, *args: Any, device_ids: Any = None, **kwargs: Any) -
     return original(*args, **kwargs)
 
 
+@PATCHES.wrap(
+    "torch.distributed.isend",
+    reason="Pipeline stages swap out a tensor's storage while gloo is still sending from it.",
+)
+def isend(original: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return original(tensor.detach(), *args, **kwargs)  # gloo holds this alias, and so the storage
+
+
 @PATCHES.wrap("torch.distributed.all_reduce", reason="In torch 2.7, gloo cannot average.")
 def all_reduce(
     original: Call,
