@@ -1,7 +1,7 @@
 """A plan as a table for the terminal."""
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Column, Table
 
 from mindspeed_ext.cli.plan_model import Plan
@@ -28,7 +28,7 @@ def show(plan: Plan) -> None:
 
 
 def _table(plan: Plan) -> Table:
-    columns = {
+    columns: dict[str, JustifyMethod] = {
         "group": "left",
         "count x size": "right",
         "first group": "left",

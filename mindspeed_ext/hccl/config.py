@@ -8,7 +8,7 @@ from math import isfinite
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import buffers, flags, keys
 from mindspeed_ext.hccl.job import Job
-from mindspeed_ext.hccl.names import DEFAULT
+from mindspeed_ext.hccl.names import DEFAULT, INHERITS, LONE_GROUPS
 from mindspeed_ext.hccl.traffic import Traffic
 from mindspeed_ext.parallel.layout import Layout
 
@@ -53,7 +53,8 @@ class Config:
         if not self.adaptive:
             return self
         self.job.check_shape()
-        return replace(self, sizes=buffers.adaptive_mb(Traffic(layout, self.job, self.imbalance)))
+        sizes = buffers.adaptive_mb(Traffic(layout, self.job, self.imbalance))
+        return replace(self, sizes=sizes | dict.fromkeys(LONE_GROUPS, 1))
 
     def with_options(self, group: str, options: dict[str, object]) -> "Config":
         """Add options that a program passed for `group`. They count as flags."""
@@ -70,12 +71,12 @@ class Config:
         return self._options(group, keys.NCCL_KEYS)
 
     def _options(self, group: str, wanted: Collection[str]) -> keys.Options:
-        weakest_first = (
+        like = INHERITS.get(group, group)
+        weakest_first: tuple[keys.Options, ...] = (
             self.files.get(DEFAULT, {}),
-            {keys.BUFFER: self.sizes[group]} if group in self.sizes else {},
-            self.files.get(group, {}),
-            self.flags.get(DEFAULT, {}),
-            self.flags.get(group, {}),
+            {keys.BUFFER: self.sizes[like]} if like in self.sizes else {},
+            *(self.files.get(name, {}) for name in (like, group)),
+            *(self.flags.get(name, {}) for name in (DEFAULT, like, group)),
         )
         return {k: v for options in weakest_first for k, v in options.items() if k in wanted}
 

@@ -21,6 +21,10 @@ MINDSPEED_GROUPS = (
     *("pp_new_stream", "cp2", "cp_ulysses", "cp_ring", "cp_ring_intra", "cp_ring_intra_overlap"),
     *("nd1_dim1", "nd1_dim2", "nd2_dim1", "nd2_dim2", "ag_x_sd_rcv_overlap", "ag_y_sd_rcv_overlap"),
 )
+#: From 0.19, Megatron makes these in every job. Without GTP, the first two have one rank, and the
+#: third takes over the ranks and the work of another group, whose options it inherits.
+LONE_GROUPS = ("gtp_remat", "expt_gtp_remat")
+INHERITS = {"tp_ep_gtp_remat_pp": "tp_ep_pp"}
 ALIASES = {
     "exp": "ep",
     "tp_exp": "tp_ep_mp",

@@ -62,6 +62,8 @@ def layout_from(values: dict[str, Any], world_size: int) -> Layout:
 def check_job(layout: Layout, args: Namespace) -> None:
     """Refuse what the rest of the job's flags cannot do on `layout`."""
     flag = vars(args).get
+    if heads := flag("num_attention_heads"):
+        require_divisible("--num-attention-heads", heads, {"TP": layout.tp})
     if experts := flag("num_experts"):
         require_divisible("--num-experts", experts, {"EP": layout.ep})
     if layout.moves_experts and layout.ep == 1:

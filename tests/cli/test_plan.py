@@ -88,6 +88,7 @@ def test_megatrons_other_layout_flags(plan):
         ("--world-size 262145", "over the limit of 262144"),
         ("--world-size 8 --devices-per-node 0", "at least 1"),
         ("--world-size 8 --expert-model-parallel-size 4 --num-experts 6", "--num-experts 6 is not"),
+        ("--world-size 8 --tensor-model-parallel-size 8 --num-attention-heads 12", "TP 6 or 12"),
         ("--world-size 8 --expert-parallel-order ep-xp", "must join axes"),
         ("--world-size 8 --hccl-op-mode tp", "expected group:value"),
         ("--world-size 8 --hccl-config absent.yaml", "absent.yaml: cannot read it"),

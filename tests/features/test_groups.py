@@ -48,7 +48,7 @@ def test_megatrons_parser_refuses_before_the_world_is_made(tmp_path):
     path.write_text("tp:\n  max_cta: 4")
     expected = {
         "--tensor-model-parallel-size 8": "Nearest sizes that divide: world size 8 or 16",
-        "--expert-model-parallel-size 4 --num-experts 6": "--num-experts 6 is not divisible by EP 4",
+        "--expert-model-parallel-size 4 --num-experts 6": "6 is not divisible by EP 4",
         f"--nccl-communicator-config-path {path}": "nccl.yaml:2: unknown key 'max_cta'",
     }
     (messages,) = run_ranks(parse, 1, list(expected))

@@ -35,8 +35,13 @@ def _making_groups() -> Iterator[None]:
     reason="Checks the layout and the options before the first group is made, and logs them.",
 )
 def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return original(*args, **kwargs)  # which says so
     call = bind(original, args, kwargs)
-    previous, setup = state.current, _setup_for(call.arguments)
+    world_size = call.arguments.get("local_world_size") or dist.get_world_size()
+    previous, setup = state.current, _setup_for(call.arguments, world_size)
     for name in ("nccl_communicator_config_path", "high_priority_stream_groups"):
         if name in call.arguments:
             call.arguments[name] = None  # now part of the config
@@ -52,12 +57,9 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return setup.collection
 
 
-def _setup_for(arguments: dict[str, Any]) -> state.Setup:
-    import torch.distributed as dist
-
+def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     args = settings.get()
     ours = {name: getattr(args, name, None) for name in state.LAYOUT_FLAGS}
-    world_size = arguments.get("local_world_size") or dist.get_world_size()
     layout = state.layout_for(arguments | ours, world_size)
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():

@@ -50,18 +50,18 @@ def _hccl_options(hccl_config: keys.Options) -> Any:
     when=lambda: device.current().name != "cpu",
 )
 def init_process_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, args, kwargs)
-    backend = str(call.arguments["backend"] or "nccl").lower()
-    if call.arguments["pg_options"] is not None or not ("nccl" in backend or "hccl" in backend):
+    given = bind(original, args, kwargs).arguments
+    backend = str(given["backend"] or "nccl").lower()
+    if given["pg_options"] is not None or not ("nccl" in backend or "hccl" in backend):
         return original(*args, **kwargs)
-    config = _world_config(call.arguments["world_size"])
+    config = _world_config(given["world_size"])
     if device.current().name == "npu":
-        kwargs["pg_options"] = _hccl_options(config.hccl(WORLD))
+        given["pg_options"] = _hccl_options(config.hccl(WORLD))
     elif config.nccl(WORLD):
         from megatron.core.parallel_state import get_nccl_options
 
-        kwargs["pg_options"] = get_nccl_options(WORLD, {})
-    return original(*args, **kwargs)
+        given["pg_options"] = get_nccl_options(WORLD, {})
+    return original(**given)  # by name: transfer_to_npu rewrites text in positional arguments
 
 
 def _world_config(world_size: int) -> Config:
@@ -77,10 +77,10 @@ def update_world(config: Config) -> None:
     """Bring up to date a world group that was made before its options were known."""
     import torch
 
-    world = torch.distributed.group.WORLD
+    world: Any = torch.distributed.group.WORLD
     if device.current().name != "npu" or "hccl" not in torch.distributed.get_backend_config(world):
         return
-    options = world._get_backend(torch.device("npu")).options  # type: ignore[union-attr]
+    options = world._get_backend(torch.device("npu")).options
     before, wanted = options.hccl_config, config.hccl(WORLD)
     options.hccl_config = before | wanted
     if late := [key for key in wanted if before.get(key) != wanted[key] and key != keys.LABEL]:

@@ -28,6 +28,7 @@ _EXPERT_GROUPS = {
     "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L0": ("intra_ep_dp", "intra_ep_dp"),
     "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L1": ("inter_ep_dp", "inter_ep_dp"),
 }
+_WISHES = 4  # how many numbers ranks compare: two sizes and two strides
 #: Each live MoE layer, and the groups that it was built on.
 _layers: "weakref.WeakKeyDictionary[Any, state.Setup | None]" = weakref.WeakKeyDictionary()
 
@@ -44,44 +45,50 @@ def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
 def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
     """See `mindspeed_ext.parallel_state.regenerate_expert_groups`."""
     setup, old = state.require_layout("regenerate_expert_groups")
-    new = replace(
-        old,
-        ep=ep,
-        expert_tp=old.etp if expert_tp is None else expert_tp,
-        expert_order=order or old.expert_order,
-    )
-    args = settings.get()
-    flags.check_job(new, args)
-    if new.groups("intra_dist_opt_instance") != old.groups("intra_dist_opt_instance"):
-        raise ConfigError("these expert sizes would move ranks between optimizer instances.")
-    config = setup.config.sized_for(new)
-    _agree(setup, new)
+    try:
+        new = _resized(old, ep, expert_tp, order)
+        config = setup.config.sized_for(new)
+    except ConfigError:
+        _vote(setup, [0] * _WISHES)  # or ranks that asked for something else would wait
+        raise
+    wanted = [new.ep, new.etp, new.expert.stride("ep"), new.expert.stride("tp")]
+    built, unanimous = _vote(setup, wanted)
+    if built:
+        raise ConfigError(
+            "regenerate_expert_groups must run before a model is built on the expert groups, "
+            "and a MoE layer is alive on at least one rank."
+        )
+    if not unanimous:
+        raise ConfigError("regenerate_expert_groups needs the same sizes and order on every rank.")
     setup.layout, setup.config = new, config
     setup.options.clear()
     _rebuild(setup, new)
+    args = settings.get()
     sizes = {"expert_model_parallel_size": new.ep, "expert_tensor_parallel_size": new.etp}
     vars(args).update({name: size for name, size in sizes.items() if name in args})
     lifetime.report(setup)
 
 
-def _agree(setup: state.Setup, layout: Layout) -> None:
-    """Raise on every rank if any has a model, or wants other groups than the rest."""
+def _resized(old: Layout, ep: int, expert_tp: int | None, order: str | None) -> Layout:
+    expert_tp = old.etp if expert_tp is None else expert_tp
+    new = replace(old, ep=ep, expert_tp=expert_tp, expert_order=order or old.expert_order)
+    flags.check_job(new, settings.get())
+    if new.groups("intra_dist_opt_instance") != old.groups("intra_dist_opt_instance"):
+        raise ConfigError("these expert sizes would move ranks between optimizer instances.")
+    return new
+
+
+def _vote(setup: state.Setup, wanted: list[int]) -> tuple[bool, bool]:
+    """Whether any rank has a model on the expert groups, and whether all want the same."""
     import torch
 
     if _layers:
         gc.collect()  # a model that was dropped may still be in a reference cycle
     built = any(built_on is setup for built_on in _layers.values())
-    wanted = [layout.ep, layout.etp, *map(layout.expert.stride, ("ep", "tp"))]
     votes = torch.tensor([built, *wanted, *(-n for n in wanted)], device="cuda")
     torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX)
     anywhere, *extremes = votes.tolist()
-    if anywhere:
-        raise ConfigError(
-            "regenerate_expert_groups must run before a model is built on the expert groups, "
-            "and a MoE layer is alive on at least one rank."
-        )
-    if list(map(abs, extremes)) != wanted * 2:
-        raise ConfigError("regenerate_expert_groups needs the same sizes and order on every rank.")
+    return bool(anywhere), list(map(abs, extremes)) == wanted * 2
 
 
 def _rebuild(setup: state.Setup, layout: Layout) -> None:

@@ -1,6 +1,8 @@
 """Training and checkpoints under `--expert-parallel-order`."""
 
+import inspect
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -17,6 +19,11 @@ TP2_EP2 = {
     "expert_model_parallel_size": 2,
 }
 SHARDED = {"use_distributed_optimizer": True}
+#: What Megatron 0.12 calls the optimizer formats.
+OLD_NAMES = {
+    "dp_reshardable": "dp_zero_gather_scatter",
+    "fully_reshardable": "fully_sharded_model_space",
+}
 
 
 def job(world_size=4, order=EP_INSIDE, dispatcher="alltoall", flags=(), **layout):
@@ -50,8 +57,6 @@ def test_training_matches_one_process(job):
 
 def resume(job, folder, orders, sharding):
     """One step in the first order, a checkpoint, and the other steps in the second."""
-    import inspect
-
     import torch.distributed as dist
     from megatron.core import dist_checkpointing, parallel_state
 
@@ -75,16 +80,11 @@ def resume(job, folder, orders, sharding):
     dist.barrier()
     parallel_state.destroy_model_parallel()
     trainer = Trainer(loading)
+    trainer.step(7)  # leaves weights and optimizer state that the checkpoint must replace
     loaded = dist_checkpointing.load(state(trainer, is_loading=True), str(folder))
     trainer.chunks[0].load_state_dict(loaded["model"])
     trainer.optimizer.load_state_dict(loaded["optimizer"])
     return [first_step, *map(trainer.step, range(1, job.steps))]
-
-
-OLD_NAMES = {
-    "dp_reshardable": "dp_zero_gather_scatter",
-    "fully_reshardable": "fully_sharded_model_space",
-}
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,6 @@ OLD_NAMES = {
     ],
 )
 def test_a_torch_dist_checkpoint_resumes_under_the_other_order(tmp_path, orders, sharding):
-    from functools import partial
-
     train = partial(resume, folder=tmp_path, orders=orders, sharding=sharding)
     assert parity_report(job(), train).failures() == []
 

@@ -54,7 +54,8 @@ def on_npu(*runs):
         with worlds.new_groups() as calls, contextlib.redirect_stdout(io.StringIO()) as log:
             parallel_state.initialize_model_parallel(**SIZES, **arguments)
         mine = [call["group"] for call in calls if 0 in call["ranks"]]
-        assert all("group_name" in read_back(group) for group in mine)
+        expected = {"group_name", "hccl_buffer_size"} if flags else {"group_name"}
+        assert all(expected <= read_back(group).keys() for group in mine)
         configs = {name: read_back(group) for name, group in worlds.groups_by_name().items()}
         results.append((configs, world, log.getvalue()))
         parallel_state.destroy_model_parallel()

@@ -28,7 +28,6 @@ def check(ranks, *, exact=(), seen=()):
     assert {n: (size, needed[n]) for n, size in largest.items() if size > needed[n]} == {}
     assert all(config.hccl(n)["hccl_buffer_size"] * buffers.MB >= s for n, s in largest.items())
     assert {name: needed[name] for name in exact} == {name: largest[name] for name in exact}
-    return largest
 
 
 def core_run(job):
@@ -66,10 +65,12 @@ def test_dense_tp_sp_pp_dp_with_the_distributed_optimizer():
     check(run_ranks(core_run, 8, job), exact={"tp", "pp", "embd"}, seen={"dp_cp"})
 
 
-@pytest.mark.lane
 @pytest.mark.parametrize(
     ("dispatcher", "exact", "seen"),
-    [("alltoall", {"tp"}, {"ep", "ep_tp", "tp_ep_mp"}), ("allgather", {"tp", "tp_ep_mp"}, ())],
+    [
+        pytest.param("alltoall", {"tp"}, {"ep", "ep_tp", "tp_ep_mp"}, marks=pytest.mark.lane),
+        ("allgather", {"tp", "tp_ep_mp"}, ()),
+    ],
 )
 def test_moe(dispatcher, exact, seen):
     model = {"num_moe_experts": 4, "moe_token_dispatcher_type": dispatcher}
@@ -99,7 +100,10 @@ LOOP = """
     --save checkpoints --save-interval 2 --tensor-model-parallel-size 2
 """
 # Level 0, because at higher levels the CPU widens bf16 layers to fp32, which no NPU does.
-BF16 = f"{launch.LLAMA} --bf16 --optimization-level 0 --sequence-parallel"
+BF16 = f"""
+    {launch.LLAMA} --bf16 --optimization-level 0 --sequence-parallel
+    --no-create-attention-mask-in-dataloader
+"""
 PP2 = "--pipeline-model-parallel-size 2"
 MOE = f"""
     {BF16} --num-experts 4 --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.01
@@ -137,4 +141,4 @@ def test_megatrons_loop_uses_every_group_that_the_comparison_counts(tmp_path, wo
 def test_megatrons_loop_with_other_schedules(tmp_path, flags, exact):
     if release.at_least("0.16"):  # the format with the most metadata, as it is by default before
         flags += " --dist-ckpt-optim-fully-reshardable"
-    print(check(run_loop(tmp_path, 4, flags), exact=exact, seen={"default_group"}))
+    check(run_loop(tmp_path, 4, flags), exact=exact, seen={"default_group"})

@@ -95,6 +95,8 @@ def refusals():
         regenerate_expert_groups(3)
     with pytest.raises(ConfigError, match="same sizes and order on every rank"):
         regenerate_expert_groups(1 + dist.get_rank())
+    with pytest.raises(ConfigError, match=["same sizes", "not divisible"][dist.get_rank()]):
+        regenerate_expert_groups(2 + dist.get_rank())
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     job = Job(model=MOE)
     chunks = model.build_chunks(job, model.transformer_config(job))
