@@ -57,6 +57,20 @@ def test_run_patches_an_unedited_script_and_keeps_its_arguments_and_folder(tmp_p
     assert "there is no script gone.py" in python("-m", "mindspeed_ext.run", "gone.py").stderr
 
 
+def test_a_process_that_the_script_spawns_is_patched_too(tmp_path):
+    code = """
+        import multiprocessing, torch
+        def name():
+            return torch.ones(1).type()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(name))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(code))
+    result = python("-m", "mindspeed_ext.run", tmp_path / "script.py")
+    assert result.stdout == "torch.cuda.FloatTensor\n", result.stderr
+
+
 def test_another_package_adds_a_feature(tmp_path):
     (tmp_path / "loud-1.0.dist-info").mkdir()
     (tmp_path / "loud-1.0.dist-info" / "METADATA").write_text("Name: loud\nVersion: 1.0\n")

@@ -1,5 +1,6 @@
 """Join Megatron's argument parsing and validation."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -36,6 +37,18 @@ def patches(steps: Steps) -> PatchSet:
         result = original(*args, **kwargs)
         steps.adopt(arguments)
         return result
+
+    @patch_set.wrap(
+        "megatron.training.arguments.add_megatron_arguments",
+        reason="A bare % in a help text breaks `--help`.",
+        since="0.19",
+        until="0.21",
+    )
+    def escape_help(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parser = original(*args, **kwargs)
+        for action in parser._actions:
+            action.help = action.help and re.sub(r"%%|%(?!\()", "%%", action.help)
+        return parser
 
     @patch_set.replace(
         "megatron.training.yaml_arguments.load_yaml",

@@ -32,12 +32,18 @@ def with_adam_state(original: Callable[..., Any], self: Any) -> Any:
 @PATCHES.wrap(
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
     "._set_main_param_and_optimizer_states",
-    reason="In fp32 it copies into a view of a parameter, which autograd forbids.",
-    until="0.13",
+    reason="It copies into fp32 parameters under autograd, and looks for a step among the shards.",
+    until="0.21",
 )
-def without_autograd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def set_states(
+    original: Callable[..., Any], self: Any, model_param: torch.Tensor, tensors: dict[str, Any]
+) -> Any:
+    group, position = self.model_param_group_index_map[model_param]
+    state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
+    if "step" in state:  # restored already, with the parameter groups
+        tensors = {"step": state["step"], **tensors}
     with torch.no_grad():
-        return original(*args, **kwargs)
+        return original(self, model_param, tensors)
 
 
 PATCHES.replace(

@@ -42,3 +42,13 @@ def _is_not_rng_warning(record: logging.LogRecord) -> bool:
 def expect_cpu_draws(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(_is_not_rng_warning)
     return original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.training.training.build_train_valid_test_data_iterators",
+    reason="Starting a loader draws from the CPU's generator, which would shift a resumed run's "
+    "dropout.",
+)
+def keep_dropout_stream(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        return original(*args, **kwargs)

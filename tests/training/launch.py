@@ -1,5 +1,6 @@
 """Run an entry script through Megatron's own training loop, and read its log."""
 
+import multiprocessing
 import os
 import re
 import runpy
@@ -49,9 +50,10 @@ def _run_script(folder, argv):
     with open(f"rank{os.environ['RANK']}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         sys.stdout = log
-        sys.argv = [str(SCRIPT), *argv]
+        sys.argv = ["run", str(SCRIPT), *argv]
+        multiprocessing.set_start_method("fork", force=True)  # as under torchrun
         try:
-            runpy.run_path(str(SCRIPT), run_name="__main__")
+            runpy.run_module("mindspeed_ext.run", run_name="__main__", alter_sys=True)
         except SystemExit as stop:
             if stop.code:
                 raise
