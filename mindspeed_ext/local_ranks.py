@@ -1,5 +1,6 @@
 """Run a function on several real ranks of this machine, over loopback."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -79,8 +80,21 @@ def send_message(value: Any) -> None:
 
 
 def _send(kind: str, value: Any) -> None:
+    """Not by plain pickle, where megatron-core 0.19 makes tensors import it in the reader."""
+    import torch
+
     assert _to_parent is not None
-    _to_parent.send_bytes(pickle.dumps((kind, value)))
+    torch.save((kind, value), buffer := io.BytesIO())
+    _to_parent.send_bytes(buffer.getbuffer())
+
+
+def _receive(receiver: Connection) -> Any:
+    import torch
+
+    try:
+        return torch.load(io.BytesIO(receiver.recv_bytes()), weights_only=False)
+    except EOFError:
+        return "failure", "it died"
 
 
 def _collect(
@@ -92,10 +106,7 @@ def _collect(
         if not ready:
             raise RankError(f"ranks {waiting} were silent for {timeout} s")
         for rank in (rank for rank in waiting if receivers[rank] in ready):
-            try:
-                kind, value = pickle.loads(receivers[rank].recv_bytes())
-            except EOFError:
-                kind, value = "failure", "it died"
+            kind, value = _receive(receivers[rank])
             if kind == "failure":
                 raise RankError(f"rank {rank}: {value}")
             if kind == "message":

@@ -84,7 +84,9 @@ EXPERTS = [
         for kind, ddp in (("alltoall", {}), ("allgather", SHARDED))
     ),
     *(
-        case(f"moe-bias-{name}", 2, layout(**EXPERT_SHAPES[name][1]), lane, biased, model=MOE | GPT2)
+        case(
+            f"moe-bias-{name}", 2, layout(**EXPERT_SHAPES[name][1]), lane, biased, model=MOE | GPT2
+        )
         for name in ("ep2", "tp2-ep2-etp1", "tp2-ep1-etp1")
     ),
     case(

@@ -1,0 +1,59 @@
+# `make demo` and `make test` set up all they need. MEGATRON picks another release for any target.
+MEGATRON ?= 0.21.0
+UV ?= .venv-uv/bin/uv
+
+# Release: Python, torch, and the torch_npu wheel that the NPU code is tested against, if any.
+STACK_0.12.1 := 3.10 2.7.1 2.7.1
+STACK_0.16.1 := 3.11 2.13.0
+STACK_0.19.0 := 3.12 2.13.0
+STACK_0.21.0 := 3.12 2.13.0 2.13.0
+STACK := $(or $(STACK_$(MEGATRON)),$(error MEGATRON must be 0.12.1, 0.16.1, 0.19.0 or 0.21.0))
+PYTHON := $(word 1,$(STACK))
+TORCH := $(word 2,$(STACK))
+TORCH_NPU := $(if $(filter Linux,$(shell uname)),$(word 3,$(STACK)))
+
+VENV := .venv$(if $(filter-out 0.21.0,$(MEGATRON)),-$(MEGATRON))
+INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(VENV)
+READY := $(VENV)/.ready
+TEST_READY := $(READY) $(if $(TORCH_NPU),$(VENV)/torch_npu_wheel/.ready)
+
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Every rank would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-lane lint setup
+
+demo: $(READY)
+	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
+
+test: $(TEST_READY)
+	$(VENV)/bin/pytest -q -m "not slow"
+
+test-slow: $(TEST_READY)
+	$(VENV)/bin/pytest -q -m slow
+
+test-lane: $(TEST_READY)
+	$(VENV)/bin/pytest -q -m "lane and not slow"
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+setup: $(TEST_READY)
+
+.venv-uv/bin/uv:
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv==0.14.0
+
+$(READY): requirements/dev.txt pyproject.toml | $(filter .venv-uv/%,$(UV))
+	@echo "Setting up $(VENV): Python $(PYTHON), torch $(TORCH), megatron-core $(MEGATRON)"
+	PYENV_VERSION=$(PYTHON) $(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
+	$(INSTALL) -r requirements/dev.txt torch==$(TORCH)
+	$(INSTALL) --no-deps megatron-core==$(MEGATRON) --editable .
+	touch $@
+
+# Outside site-packages, where it would claim the device and, without CANN, break `import torch`.
+$(VENV)/torch_npu_wheel/.ready: | $(READY)
+	$(INSTALL) --no-deps --target $(@D) torch-npu==$(TORCH_NPU)
+	touch $@
