@@ -13,6 +13,12 @@ class FlashAttention(FusedFeature):
     flag = "--use-flash-attn"
     patch_sets = (attention.PATCHES,)
 
+    def is_on(self, args: Namespace) -> bool:
+        backend = getattr(getattr(args, "attention_backend", None), "name", "auto")
+        if backend == "auto":
+            return super().is_on(args)
+        return backend in ("flash", "fused") or self._flag_given(args)
+
     def prepare_args(self, args: Namespace) -> None:
         if self.is_on(args):
             attention.drop_dataloader_mask(args)

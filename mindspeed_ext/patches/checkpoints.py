@@ -32,7 +32,7 @@ def with_adam_state(original: Callable[..., Any], self: Any) -> Any:
 @PATCHES.wrap(
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
     "._set_main_param_and_optimizer_states",
-    reason="It copies into fp32 parameters under autograd, and looks for a step among the shards.",
+    reason="It copies into fp32 parameters under autograd, and resets or misses Adam's step.",
     until="0.21",
 )
 def set_states(
@@ -41,7 +41,7 @@ def set_states(
     group, position = self.model_param_group_index_map[model_param]
     state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
     if "step" in state:  # restored already, with the parameter groups
-        tensors = {"step": state["step"], **tensors}
+        tensors = {**tensors, "step": state["step"]}
     with torch.no_grad():
         return original(self, model_param, tensors)
 

@@ -25,7 +25,7 @@ def use_gloo(original: Call, *args: Any, **kwargs: Any) -> Any:
     starts_world = "init_method" in given
     if (backend is None and starts_world) or any(n in str(backend) for n in ("nccl", "hccl")):
         given["backend"] = "gloo"
-    if not isinstance(given["pg_options"], dist.ProcessGroupGloo._Options):
+    if getattr(given["pg_options"], "backend", None) != "gloo":
         given["pg_options"] = None
     if "device_id" in given:
         given["device_id"] = None

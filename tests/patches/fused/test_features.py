@@ -1,4 +1,5 @@
 from argparse import ArgumentParser, Namespace
+from enum import Enum
 
 import pytest
 
@@ -52,3 +53,13 @@ def test_the_data_loader_builds_a_mask_only_when_it_matters(changes, builds_mask
     vars(args).update(changes, create_attention_mask_in_dataloader=True)
     FlashAttention().prepare_args(args)
     assert args.create_attention_mask_in_dataloader is builds_mask
+
+
+@pytest.mark.parametrize(
+    ("backend", "level", "on"),
+    [("auto", 0, False), ("auto", 2, True), ("flash", 0, True), ("unfused", 2, False)],
+)
+def test_an_explicit_attention_backend_wins_over_the_level(backend, level, on):
+    choice = Enum("AttnBackend", [backend])[backend]
+    args = Namespace(optimization_level=level, attention_backend=choice)
+    assert FlashAttention().is_on(args) is on
