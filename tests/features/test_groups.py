@@ -73,7 +73,6 @@ def test_megatrons_loop_resumes_under_another_expert_order(tmp_path):
 
     whole = train("--expert-parallel-order ep-tp-dp-pp --save saved")
     assert "ep: 2 x 2 ranks, first [0,1]" in whole
-    (tmp_path / "saved" / "latest_checkpointed_iteration.txt").write_text("2")
-    resumed = train("--load saved")
+    resumed = train("--load saved --ckpt-step 2")
     assert "ep: 2 x 2 ranks, first [0,2]" in resumed
     assert launch.losses(resumed) == pytest.approx(launch.losses(whole)[2:], rel=1e-5)

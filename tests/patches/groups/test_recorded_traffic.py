@@ -125,7 +125,8 @@ def run_loop(folder, world_size, flags):
 def test_megatrons_loop_uses_every_group_that_the_comparison_counts(tmp_path, world_size, flags):
     ranks = run_loop(tmp_path, world_size, flags)
     _, layout, config = ranks[0]
-    check(ranks, exact={"tp"}, seen=communicating_groups(layout, config.job) - SILENT)
+    silent = SILENT if release.at_least("0.13") else {"intra_dist_opt_instance"}
+    check(ranks, exact={"tp"}, seen=communicating_groups(layout, config.job) - silent)
 
 
 @pytest.mark.slow
