@@ -13,11 +13,11 @@ def _train(job):
     return train(job)
 
 
-def parity_report(job, train=_train):
+def parity_report(job, train=_train, train_oracle=_train):
     """Train `job` on its ranks, by `train`, and compare it with one process on stock layers."""
     from mindspeed_ext.parity import compare
 
     oracle = job.oracle()
     if repr(oracle) not in _oracles:
-        _oracles[repr(oracle)] = run_ranks(_train, 1, oracle)[0]
+        _oracles[repr(oracle)] = run_ranks(train_oracle, 1, oracle)[0]
     return compare(_oracles[repr(oracle)], run_ranks(train, job.world_size, job))

@@ -3,13 +3,17 @@
 import json
 from pathlib import Path
 
-from mindspeed_ext.cli import plan_args, plan_model
+from mindspeed_ext.cli import plan_args, plan_dist_train, plan_model
+from mindspeed_ext.dist_train import flags as dist_train
 from mindspeed_ext.errors import ConfigError
 
 
 def main(argv: list[str]) -> int:
     args, passed_over = plan_args.parse(argv)
-    plan = plan_model.build(args, passed_over)
+    if config := dist_train.read(args):
+        plan: plan_model.Plan = plan_dist_train.build(config, args, passed_over)
+    else:
+        plan = plan_model.build(args, passed_over)
     if args.html is not None:
         from mindspeed_ext.cli import plan_html
 

@@ -5,6 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
+from mindspeed_ext.dist_train import flags as dist_train_flags
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import flags as hccl_flags
 from mindspeed_ext.hccl.job import Job, flag
@@ -57,6 +58,8 @@ def _parser() -> ArgumentParser:
     layout_flags.add_flags(parser)
     hccl_flags.add_option_flags(parser)
     hccl_flags.add_buffer_flags(parser)
+    dist_train_flags.add_flags(parser)
+    dist_train_flags.add_mm_model(parser)
     _add_megatron_flags(parser)
     return parser
 

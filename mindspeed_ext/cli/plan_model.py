@@ -35,7 +35,7 @@ class Row:
     @property
     def other_options(self) -> str:
         """Those beyond the buffer size and the usual label."""
-        usual = (keys.BUFFER, self.buffer_mb), (keys.LABEL, self.name)
+        usual = (keys.BUFFER, self.buffer_mb), (keys.LABEL, self.name.rpartition("/")[2])
         return " ".join(f"{k}={v}" for k, v in self.options.items() if (k, v) not in usual)
 
 
@@ -49,6 +49,11 @@ class Plan:
     @property
     def headline(self) -> str:
         return summary.headline(self.layout)
+
+    @property
+    def details(self) -> list[str]:
+        """Lines to go under the headline."""
+        return []
 
     @property
     def nodes(self) -> int:
@@ -73,10 +78,18 @@ class Plan:
         }
 
 
-def build(args: Namespace, passed_over: list[str]) -> Plan:
-    layout = flags.layout_from(vars(args), args.world_size)
+def build(
+    args: Namespace,
+    passed_over: list[str],
+    layout: Layout | None = None,
+    own_options: dict[str, Any] | None = None,
+) -> Plan:
+    """A sub-model brings its own layout and options."""
+    layout = layout or flags.layout_from(vars(args), args.world_size)
     flags.check_job(layout, args)
     config = Config.from_args(args).sized_for(layout)
+    for name, own in (own_options or {}).items():
+        config = config.with_options(name, own)
     options = {name: config.hccl(name) for name in layout.families}
     memory = buffers.memory_mb(layout, options, communicating_groups(layout, config.job))
     rows = [

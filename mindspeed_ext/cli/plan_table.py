@@ -13,7 +13,7 @@ def show(plan: Plan) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    console.print(plan.headline)
+    console.print(plan.headline, *plan.details, sep="\n")
     console.print(f"Nodes: {plan.nodes}, with {plan.devices_per_node} devices each\n")
     console.print(_table(plan))
     console.print()

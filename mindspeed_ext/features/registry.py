@@ -6,6 +6,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.ascend import Ascend
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.compatibility import Compatibility
+from mindspeed_ext.features.dist_train import DistTrain
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.flash_attention import FlashAttention
 from mindspeed_ext.features.fused_adamw import FusedAdamW
@@ -34,6 +35,7 @@ BUILT_IN: list[type[Feature]] = [
     ExpertGroups,
     HcclOptions,
     HcclBuffers,
+    DistTrain,
 ]
 
 

@@ -9,8 +9,13 @@ from mindspeed_ext.hccl import document, keys, names
 def read(path: str) -> dict[str, keys.Options]:
     """Checked options by Megatron's group name, or by `default`."""
     file = document.Document(path)
-    groups = file.entries(file.root, names.group_name, "tp: {hccl_buffer_size: 64}")
-    return {group: _options(file, group, node) for group, (_, node) in groups.items()}
+    return groups(file, file.root)
+
+
+def groups(file: document.Document, mapping: Node | None) -> dict[str, keys.Options]:
+    """The same, from one mapping of a file."""
+    entries = file.entries(mapping, names.group_name, "tp: {hccl_buffer_size: 64}")
+    return {group: _options(file, group, node) for group, (_, node) in entries.items()}
 
 
 def _options(file: document.Document, group: str, node: Node) -> keys.Options:

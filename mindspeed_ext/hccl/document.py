@@ -17,9 +17,10 @@ _CORE_TAG = "tag:yaml.org,2002:"
 class _BoundedLoader(yaml.SafeLoader):
     """Gives up on a document as soon as it is too deep, or would expand too far."""
 
-    def __init__(self, stream: bytes) -> None:
+    def __init__(self, stream: bytes, clean: Callable[[str], str]) -> None:
         super().__init__(stream)
         self.buffer = self.buffer.replace("\N{NO-BREAK SPACE}", " ")  # as web pages paste spaces
+        self.buffer = clean(self.buffer)
         self._expanded = self._depth = 0
         self._weights: dict[yaml.Node | None, int] = {}
 
@@ -43,14 +44,15 @@ class _BoundedLoader(yaml.SafeLoader):
 class Document:
     """One file. Every error from it starts with the path and the line."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, clean: Callable[[str], str] = str) -> None:
+        """`clean` may rewrite the text before it is parsed."""
         self.path = path
         try:
             with open(path, "rb") as file:
                 data = file.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise ConfigError(f"{path}: the file is larger than the limit of 1 MB")
-            self.root: yaml.Node | None = yaml.compose(data, _BoundedLoader)
+            self.root: yaml.Node | None = _BoundedLoader(data, clean).get_single_node()
         except OSError as error:
             raise ConfigError(f"{path}: cannot read it: {error.strerror}") from None
         except yaml.reader.ReaderError as error:

@@ -32,7 +32,7 @@ def compare(oracle: list[Step], ranks: list[list[Step]]) -> Report:
         errors = {
             "loss": _loss_errors(expected, steps),
             "gradients": _tensor_errors(expected.gradients, [step.gradients for step in steps]),
-            "norm": ((_error(s.norm, expected.norm), f"rank {r}") for r, s in enumerate(steps)),
+            "norm": _norm_errors(expected, steps),
             "weights": _tensor_errors(expected.weights, [step.weights for step in steps]),
         }
         for kind, found in errors.items():
@@ -46,6 +46,12 @@ def _error(actual: float | torch.Tensor, expected: float | torch.Tensor) -> floa
     actual, expected = (torch.as_tensor(x, dtype=torch.float64) for x in (actual, expected))
     distance = (actual - expected).norm()
     return 0.0 if distance == 0 else float((distance / expected.norm()).nan_to_num(math.inf))
+
+
+def _norm_errors(expected: Step, steps: list[Step]) -> Iterator[tuple[float, str]]:
+    for rank, step in enumerate(steps):
+        if step.norm is not None and expected.norm is not None:
+            yield _error(step.norm, expected.norm), f"rank {rank}"
 
 
 def _loss_errors(expected: Step, steps: list[Step]) -> Iterator[tuple[float, str]]:

@@ -1,9 +1,11 @@
 """What to train, and what a rank brings back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+
+from mindspeed_ext.dist_train import config_file
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,30 @@ class Job:
 
 
 @dataclass(frozen=True)
+class MultimodalJob(Job):
+    """`micro_batch_size` and `microbatches` are those of the GPT, summed over its replicas."""
+
+    #: The sub-models: ViTs, and last the GPT, which takes them all as inputs.
+    names: tuple[str, ...] = ("vit", "gpt")
+    frozen: tuple[str, ...] = ()
+
+    @classmethod
+    def for_config(cls, path: str, **fields: Any) -> "MultimodalJob":
+        models = config_file.read(path).models
+        flags = {"dist_train": True, "dist_train_config": path, **fields.pop("flags", {})}
+        return cls(
+            world_size=sum(entry.world_size for entry in models),
+            names=tuple(entry.name for entry in models),
+            frozen=tuple(entry.name for entry in models if entry.forward_only),
+            flags=flags,
+            **fields,
+        )
+
+    def oracle(self) -> "MultimodalJob":
+        return replace(self, **vars(super().oracle()))
+
+
+@dataclass(frozen=True)
 class Piece:
     """A rank's part of a tensor, placed as in a distributed checkpoint."""
 
@@ -56,5 +82,6 @@ class Step:
     #: By microbatch of the global batch; empty before the last pipeline stage.
     losses: dict[int, float]
     gradients: list[Piece]
-    norm: float
+    #: None on the ranks of a frozen sub-model.
+    norm: float | None
     weights: list[Piece]

@@ -81,9 +81,13 @@ def build_chunks(job: Job, config: Any) -> list[Any]:
         )
         chunk.model_type = ModelType.encoder_or_decoder
         chunks.append(chunk.cuda(torch.cuda.current_device()))
+    set_initial_weights(chunks)
+    return chunks
+
+
+def set_initial_weights(chunks: list[Any]) -> None:
     for piece in _views(chunks):
         piece.data.copy_(_initial_value(piece)[piece.index])
-    return chunks
 
 
 def _initial_value(piece: Piece) -> torch.Tensor:
@@ -124,7 +128,7 @@ def gradients(chunks: list[Any]) -> list[Piece]:
     """The gradients, addressed by standing them in for their weights."""
     held = [(p, p.detach().clone()) for chunk in chunks for p in chunk.parameters()]
     for parameter, _ in held:
-        parameter.data.copy_(parameter.main_grad)
+        parameter.data.copy_(parameter.main_grad if parameter.requires_grad else 0)
     pieces = weights(chunks)
     for parameter, data in held:
         parameter.data.copy_(data)

@@ -42,11 +42,8 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job = job
         megatron_adaptor.configure(**job.flags)
-        self.config = config = model.transformer_config(job)
-        degrees = {name: getattr(config, name) for name in _DEGREES}
-        parallel_state.initialize_model_parallel(**degrees, order=job.order)
-        tensor_parallel.model_parallel_cuda_manual_seed(1)
-        self.chunks = model.build_chunks(job, config)
+        config, self.chunks = self.build()
+        self.config = config
         self.ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **job.ddp)
         halved = config.bf16 or config.fp16
         self.models = [
@@ -60,6 +57,14 @@ class Trainer:
         if self.ddp_config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.models]
             config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+
+    def build(self) -> tuple[Any, list[Any]]:
+        """Make the groups; return the config and this rank's model chunks."""
+        config = model.transformer_config(self.job)
+        degrees = {name: getattr(config, name) for name in _DEGREES}
+        parallel_state.initialize_model_parallel(**degrees, order=self.job.order)
+        tensor_parallel.model_parallel_cuda_manual_seed(1)
+        return config, model.build_chunks(self.job, config)
 
     def _optimizer_config(self) -> Any:
         return OptimizerConfig(
@@ -78,26 +83,28 @@ class Trainer:
         self._gather_gradient_shards()
         gradients = model.gradients(self.chunks)
         _, norm, _ = self.optimizer.step()
-        return Step(losses, gradients, float(norm), model.weights(self.chunks))
+        return Step(losses, gradients, None if norm is None else float(norm), model.weights(self.chunks))
 
     def forward_backward(self, number: int) -> dict[int, float]:
         """Compute the gradients of global batch `number`; return the losses, by microbatch."""
-        job = self.job
         for chunk in self.models:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
+        return {report["index"]: report["loss"] for report in self.run_schedule(number)}
+
+    def run_schedule(self, number: int, forward_only: bool = False) -> list[Any]:
+        job = self.job
         replicas = parallel_state.get_data_parallel_world_size()
         mine = range(parallel_state.get_data_parallel_rank(), job.microbatches, replicas)
-        reports = get_forward_backward_func()(
+        return get_forward_backward_func()(
             forward_step_func=functools.partial(self._forward, number),
             data_iterator=[iter(mine) for _ in self.models],
             model=self.models,
             num_microbatches=len(mine),
             seq_length=job.seq_length,
             micro_batch_size=job.micro_batch_size,
-            forward_only=False,
+            forward_only=forward_only,
         )
-        return {report["index"]: report["loss"] for report in reports}
 
     def sample(self, generator: torch.Generator) -> torch.Tensor:
         """One microbatch of token ids, one longer than the sequence."""

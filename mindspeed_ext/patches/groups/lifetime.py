@@ -52,7 +52,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         state.current = previous
         raise
-    options.update_world(setup.config)
+    options.update_world(Config.from_args(settings.get()) if state.block else setup.config)
     report(setup)
     return setup.collection
 
@@ -60,10 +60,14 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     args = settings.get()
     ours = {name: getattr(args, name, None) for name in state.LAYOUT_FLAGS}
+    if state.block:
+        ours["rank_offset"] = state.block.first_rank
     layout = state.layout_for(arguments | ours, world_size)
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():
         config = config.with_options(name, {"is_high_priority_stream": True})
+    for name, own in state.block.options.items() if state.block else ():
+        config = config.with_options(name, own)
     if layout:
         flags.check_job(layout, args)
         config = config.sized_for(layout)
@@ -74,7 +78,7 @@ def report(setup: state.Setup) -> None:
     """One line for each kind of group that has more than one rank."""
     names = {WORLD, *setup.names}
     if layout := setup.layout:
-        lines = [summary.headline(layout)]
+        lines = [(f"{state.block.name}: " if state.block else "") + summary.headline(layout)]
         for name in filter(names.__contains__, layout.families):
             size = setup.config.hccl(name).get(keys.BUFFER)
             buffer = f", buffer {size} MB" if size else ""

@@ -69,7 +69,8 @@ def _world_config(world_size: int) -> Config:
     config = Config.from_args(args)
     if world_size < 1:
         world_size = int(os.environ.get("WORLD_SIZE", 1))
-    layout = state.layout_for(vars(args), world_size) if config.adaptive else None
+    one_layout = config.adaptive and not getattr(args, "dist_train", False)
+    layout = state.layout_for(vars(args), world_size) if one_layout else None
     return config.sized_for(layout) if layout else config
 
 

@@ -45,6 +45,8 @@ def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
 def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
     """See `mindspeed_ext.parallel_state.regenerate_expert_groups`."""
     setup, old = state.require_layout("regenerate_expert_groups")
+    if getattr(settings.get(), "dist_train", False):
+        raise ConfigError("regenerate_expert_groups does not support --dist-train.")
     try:
         new = _resized(old, ep, expert_tp, order)
         config = setup.config.sized_for(new)

@@ -30,7 +30,19 @@ class Setup:
     collection: Any = None
 
 
+@dataclass(frozen=True)
+class Block:
+    """The part of the world that one sub-model takes."""
+
+    name: str
+    first_rank: int
+    #: Its own options by group name, which win over the job's.
+    options: dict[str, dict[str, Any]]
+
+
 current: Setup | None = None
+#: Set while the initializer makes a sub-model's groups.
+block: Block | None = None
 #: This rank's groups out of `create_group`, oldest first, each with its `group_desc`.
 created: list[tuple[str | None, Any]] = []
 _said: set[str] = set()
@@ -64,7 +76,7 @@ def say(lines: Iterable[str]) -> None:
     """Print on rank 0."""
     import torch.distributed as dist
 
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.distributed_c10d.get_rank() == 0:
         for line in lines:
             print(f"> mindspeed_ext: {line}", flush=True)
 

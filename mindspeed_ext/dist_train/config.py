@@ -1,0 +1,129 @@
+"""The sub-models of a job, as its file lists them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from mindspeed_ext.errors import ConfigError
+
+#: The keys that are sizes, under the names of Megatron's arguments.
+DEGREES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+
+
+@dataclass(frozen=True)
+class SubModel:
+    name: str
+    world_size: int
+    model_index: int = 0
+    tensor_model_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    context_parallel_size: int = 1
+    expert_model_parallel_size: int = 1
+    expert_tensor_parallel_size: int | None = None
+    forward_only: bool = False
+    main_dp: bool = False
+    inputs: tuple[str, ...] = ()
+    #: Options by group name, as in the file of `--hccl-config`.
+    hccl: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Megatron's arguments for the model's shape, where they differ from the command line's.
+    args: dict[str, Any] = field(default_factory=dict)
+    #: The file and line of its entry.
+    source: str = ""
+
+    @property
+    def degrees(self) -> dict[str, Any]:
+        """Its sizes, as `TransformerConfig` and `initialize_model_parallel` take them."""
+        return {name: getattr(self, name) for name in DEGREES}
+
+    def error(self, message: object) -> ConfigError:
+        return ConfigError(f"{self.source}: sub-model '{self.name}': {message}")
+
+    @contextmanager
+    def blamed(self, *kinds: type[Exception]) -> Iterator[None]:
+        """Name this entry in a ConfigError, or an error of `kinds`, raised inside."""
+        caught: tuple[type[Exception], ...] = (ConfigError, *kinds)
+        try:
+            yield
+        except caught as error:
+            raise self.error(str(error) or repr(error)) from error
+
+
+@dataclass(frozen=True)
+class Config:
+    """Sub-models in rank order; the last computes the loss. Building one checks the graph."""
+
+    path: str
+    models: tuple[SubModel, ...]
+
+    def __post_init__(self) -> None:
+        earlier: dict[str, SubModel] = {}
+        for model in self.models:
+            if model.name.lower() in map(str.lower, earlier):  # as folders may ignore case
+                raise model.error("name is taken by an earlier sub-model")
+            self._check_inputs(model, earlier)
+            earlier[model.name] = model
+        for model in self.models[:-1]:
+            if not self.consumers(model):
+                raise model.error(
+                    "no sub-model lists it under inputs, and only the last one computes a loss"
+                )
+        first, *others = [model for model in self.models if model.main_dp] or [self.last]
+        if others:
+            raise others[0].error(f"main_dp is already set on '{first.name}'")
+
+    @staticmethod
+    def _check_inputs(model: SubModel, earlier: dict[str, SubModel]) -> None:
+        for name in model.inputs:
+            if name not in earlier:
+                known = ", ".join(earlier) or "none"
+                raise model.error(f"inputs: {name!r} is not an earlier sub-model (those: {known})")
+            if model.inputs.count(name) > 1:
+                raise model.error(f"inputs: {name!r} is listed twice")
+            if model.forward_only and not earlier[name].forward_only:
+                raise model.error(
+                    f"forward_only would cut off the gradient of its input '{name}'. To freeze "
+                    "only its weights, set their requires_grad to False."
+                )
+
+    @property
+    def last(self) -> SubModel:
+        return self.models[-1]
+
+    @property
+    def main(self) -> SubModel:
+        """The sub-model to which the micro-batch size refers."""
+        return next((model for model in self.models if model.main_dp), self.last)
+
+    def named(self, name: str) -> SubModel:
+        for model in self.models:
+            if model.name == name:
+                return model
+        known = ", ".join(model.name for model in self.models)
+        raise ConfigError(f"{self.path} has no sub-model {name!r}; it has {known}.")
+
+    def consumers(self, model: SubModel) -> list[SubModel]:
+        return [other for other in self.models if model.name in other.inputs]
+
+    def ranks(self, model: SubModel) -> range:
+        first = sum(other.world_size for other in self.models[: model.model_index])
+        return range(first, first + model.world_size)
+
+    def at(self, rank: int) -> SubModel:
+        self.check_world(rank + 1, at_most=True)
+        return next(model for model in self.models if rank in self.ranks(model))
+
+    def check_world(self, world_size: int, at_most: bool = False) -> None:
+        total = self.ranks(self.last).stop
+        if world_size > total or (world_size < total and not at_most):
+            terms = " + ".join(f"{model.name} {model.world_size}" for model in self.models)
+            raise ConfigError(
+                f"{self.path}: world_size adds up to {terms} = {total}, "
+                f"but the job has {'at least ' * at_most}{world_size} ranks."
+            )

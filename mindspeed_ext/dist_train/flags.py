@@ -1,0 +1,41 @@
+"""The flags of `--dist-train`, for training and for `mindspeed-ext plan`."""
+
+from argparse import ArgumentParser, Namespace
+
+from mindspeed_ext.dist_train.config import Config
+from mindspeed_ext.errors import ConfigError
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("dist-train").add_argument
+    add(
+        "--dist-train",
+        action="store_true",
+        help="Train each sub-model on its own ranks, with its own layout.",
+    )
+    add("--dist-train-config", metavar="FILE", help="YAML or JSON that lists the sub-models.")
+
+
+def add_mm_model(parser: ArgumentParser) -> None:
+    """MindSpeed-MM's scripts define this flag themselves, so it goes in last."""
+    if "--mm-model" not in parser._option_string_actions:
+        parser.add_argument(
+            "--mm-model",
+            metavar="FILE",
+            help="MindSpeed-MM's model file, whose dist_config stands in for --dist-train-config.",
+        )
+
+
+def read(args: Namespace) -> Config | None:
+    """The config that the flags name, or None without `--dist-train`."""
+    flag = vars(args).get
+    if not flag("dist_train"):
+        if flag("dist_train_config") is not None:
+            raise ConfigError("--dist-train-config needs --dist-train.")
+        return None
+    path = flag("dist_train_config") or flag("mm_model")
+    if not path:
+        raise ConfigError("--dist-train needs --dist-train-config FILE or --mm-model FILE.")
+    from mindspeed_ext.dist_train import config_file  # imports PyYAML
+
+    return config_file.read(str(path))

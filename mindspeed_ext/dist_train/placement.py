@@ -1,0 +1,131 @@
+"""Which ranks run which stage of which sub-model, and which samples they take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from mindspeed_ext.dist_train.config import Config, SubModel
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel import flags
+from mindspeed_ext.parallel.divisibility import require_divisible
+from mindspeed_ext.parallel.layout import Layout
+
+
+class Stage(NamedTuple):
+    model: str
+    number: int
+
+
+class Edge(NamedTuple):
+    """Activations flow from `source` to `target`, and gradients back."""
+
+    source: Stage
+    target: Stage
+
+    @property
+    def is_boundary(self) -> bool:
+        return self.source.model != self.target.model
+
+
+@dataclass(frozen=True)
+class Side:
+    """The ranks at one end of an edge."""
+
+    dp: int
+    cp: int
+    tp: int
+    #: With TP varying fastest, then CP.
+    ranks: tuple[int, ...]
+
+    def rank(self, dp: int, cp: int, tp: int) -> int:
+        return self.ranks[(dp * self.cp + cp) * self.tp + tp]
+
+    def place(self, rank: int) -> tuple[int, int, int]:
+        """The DP, CP and TP index of `rank`."""
+        rest, tp = divmod(self.ranks.index(rank), self.tp)
+        return *divmod(rest, self.cp), tp
+
+
+@dataclass(frozen=True)
+class Placement:
+    config: Config
+    layouts: dict[str, Layout]
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        world_size: int,
+        values: dict[str, Any],
+        layout_from: Callable[[dict[str, Any], int], Any] = flags.layout_from,
+    ) -> "Placement":
+        """`values` holds the job's flags, or the arguments of Megatron's initializer."""
+        config.check_world(world_size)
+        if axes := flags.other_axes(values):
+            raise ConfigError(f"--dist-train does not support {axes[0]}.")
+        layouts = {}
+        for model in config.models:
+            own = values | model.degrees | {"rank_offset": config.ranks(model).start}
+            with model.blamed():
+                layouts[model.name] = layout_from(own, model.world_size)
+        return cls(config, layouts)
+
+    def micro_batch_size(self, model: SubModel, size: int, flag: str = "--micro-batch-size") -> int:
+        """A replica's share of a microbatch, of which each main replica takes `size` samples."""
+        main, dp = self.config.main.name, self.layouts[model.name].dp
+        samples = size * self.layouts[main].dp
+        if samples % dp:
+            works = next(n for n in range(size, size + dp) if n * self.layouts[main].dp % dp == 0)
+            raise model.error(
+                f"a microbatch has {flag} {size} x DP {self.layouts[main].dp} of '{main}' "
+                f"(main_dp) = {samples} samples, which its DP {dp} does not divide. "
+                f"{flag} {works} would do."
+            )
+        return samples // dp
+
+    def check_global_batch(self, size: int, micro_batch_size: int) -> None:
+        main = self.config.main
+        factors = {"--micro-batch-size": micro_batch_size, "DP": self.layouts[main.name].dp}
+        with main.blamed():
+            require_divisible("--global-batch-size", size, factors)
+
+    def stage_of(self, rank: int) -> Stage:
+        name = self.config.at(rank).name
+        return Stage(name, self.layouts[name].dense.coordinate(rank, "pp"))
+
+    def last_stage(self, name: str) -> Stage:
+        return Stage(name, self.layouts[name].pp - 1)
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """Each one comes after all those that lead to its source."""
+        edges = []
+        for model in self.config.models:
+            stages = [Stage(model.name, n) for n in range(self.layouts[model.name].pp)]
+            edges += [Edge(self.last_stage(name), stages[0]) for name in model.inputs]
+            edges += map(Edge, stages, stages[1:])
+        return edges
+
+    @cached_property
+    def depths(self) -> dict[Stage, int]:
+        """For each stage, how many follow it on its longest way to the loss."""
+        depths = {self.last_stage(self.config.last.name): 0}
+        for source, target in reversed(self.edges):
+            depths[source] = max(depths.get(source, 0), depths[target] + 1)
+        return depths
+
+    def side(self, stage: Stage) -> Side:
+        layout = self.layouts[stage.model]
+        where = layout.dense.coordinate
+        ranks = [rank for rank in layout.ranks if where(rank, "pp") == stage.number]
+        ranks.sort(key=lambda rank: [where(rank, axis) for axis in ("dp", "cp", "tp")])
+        return Side(layout.dp, layout.cp, layout.tp, tuple(ranks))
+
+    def sides(self, edge: Edge, rank: int) -> tuple[Side, Side]:
+        """Both ends as `rank` sees them: inside a sub-model, it has only its one neighbour."""
+        source, target = self.side(edge.source), self.side(edge.target)
+        if edge.is_boundary:
+            return source, target
+        place = (source if rank in source.ranks else target).place(rank)
+        return Side(1, 1, 1, (source.rank(*place),)), Side(1, 1, 1, (target.rank(*place),))

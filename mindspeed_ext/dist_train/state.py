@@ -1,0 +1,146 @@
+"""What this rank knows of the job, and the questions that user code may ask."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from mindspeed_ext.dist_train.config import Config, SubModel
+from mindspeed_ext.dist_train.placement import Placement, Stage
+from mindspeed_ext.errors import ConfigError
+
+
+@dataclass
+class Session:
+    """Exists while Megatron's groups do."""
+
+    placement: Placement
+    rank: int
+    #: The ranks of this sub-model.
+    group: Any
+    #: The ranks of all sub-models that train.
+    trained_group: Any
+    pipeline: Any
+    #: What the current microbatch received, during its forward step.
+    inputs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model(self) -> SubModel:
+        return self.placement.config.at(self.rank)
+
+    @property
+    def ranks(self) -> range:
+        return self.placement.config.ranks(self.model)
+
+    @property
+    def stage(self) -> Stage:
+        return self.placement.stage_of(self.rank)
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether this sub-model is the one that computes the loss."""
+        return self.model is self.placement.config.last
+
+
+#: Set once the flags are validated, if they include `--dist-train`.
+config: Config | None = None
+session: Session | None = None
+
+
+def is_on() -> bool:
+    return config is not None
+
+
+def is_running() -> bool:
+    return session is not None
+
+
+def require_config() -> Config:
+    if config is None:
+        raise ConfigError("this needs --dist-train, or configure(dist_train=True, ...).")
+    return config
+
+
+def require_session() -> Session:
+    if session is None:
+        require_config()
+        raise ConfigError("this needs initialize_model_parallel to have been called.")
+    return session
+
+
+def _rank() -> int:
+    import torch.distributed as dist
+
+    if session:
+        return session.rank
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def get_dist_model_config(name: str | None = None, rank: int | None = None) -> SubModel:
+    """The entry of the sub-model called `name`, or of the one on `rank`; by default, this rank's."""
+    if name is not None:
+        return require_config().named(name)
+    return require_config().at(_rank() if rank is None else rank)
+
+
+def is_in_subworld(name: str) -> bool:
+    """Whether this rank runs the sub-model `name`."""
+    return get_dist_model_config(name) is get_dist_model_config()
+
+
+def is_forward_only_model() -> bool:
+    return is_on() and get_dist_model_config().forward_only
+
+
+def is_pipeline_first_stage(is_global: bool = False) -> bool:
+    """Whether this is its sub-model's first stage; with `is_global`, also that nothing feeds it."""
+    here = require_session()
+    return here.stage.number == 0 and not (is_global and here.model.inputs)
+
+
+def is_pipeline_last_stage(is_global: bool = False) -> bool:
+    """Whether this is its sub-model's last stage; with `is_global`, also that it has the loss."""
+    here = require_session()
+    is_last = here.stage == here.placement.last_stage(here.model.name)
+    return is_last and (here.has_loss or not is_global)
+
+
+def get_micro_batch_size(size: int) -> int:
+    """This sub-model's micro-batch size, when that of the `main_dp` one is `size`."""
+    here = require_session()
+    for model in here.placement.config.models:  # so that all ranks refuse together
+        here.placement.micro_batch_size(model, size, "micro-batch size")
+    return here.placement.micro_batch_size(here.model, size)
+
+
+def get_inputs() -> dict[str, Any]:
+    """In a forward step on a sub-model's first stage: each input's output for these samples."""
+    return require_session().inputs
+
+
+def get_subworld_group() -> Any:
+    """The process group of all ranks of this sub-model."""
+    return require_session().group
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Make this sub-model torch.distributed's whole world, with ranks from 0.
+
+    For code that addresses the world and rank 0 without asking, as checkpointing does.
+    No group may be created inside.
+    """
+    import torch.distributed as dist
+
+    here, world = require_session(), dist.distributed_c10d._world
+    default, ranks = world.default_pg, dict(world.pg_group_ranks)
+    first = 0 if default is here.group else here.ranks.start
+    for group, members in ranks.items():
+        world.pg_group_ranks[group] = {rank - first: at for rank, at in members.items()}
+    world.default_pg = here.group
+    try:
+        yield
+    finally:
+        world.default_pg = default
+        world.pg_group_ranks.update(ranks)

@@ -1,0 +1,99 @@
+"""Messages as HCCL can carry them: contiguous int8, never empty, to a named rank, with no tag."""
+
+import functools
+import struct
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+#: Tensors that come to at most this many bytes travel inside their header's message.
+INLINE_BYTES = 2**15
+_LENGTHS = struct.Struct("<qq")  # of the envelope and of its header
+_ALIGNMENT = 16
+_FIRST_CAPACITY = 64
+_BATCHES_IN_FLIGHT = 2
+
+
+class Wire:
+    """One rank's messages over one edge. Callers keep both ends to the same order."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.device = torch.empty(0, device="cuda").device
+        self._sending: deque[list[Any]] = deque([[]])
+        #: By peer, the length of an envelope's first message: that of the longest so far.
+        self._capacity: dict[int, int] = defaultdict(lambda: _FIRST_CAPACITY)
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self._sending[-1].append(dist.isend(_bytes(tensor.contiguous()), peer, self.group))
+
+    def receive(self, tensor: torch.Tensor, peer: int) -> Any:
+        """Start to fill `tensor`, which is contiguous; returns the work to wait for."""
+        return dist.irecv(_bytes(tensor), peer, self.group)
+
+    def end_batch(self, keep: int = _BATCHES_IN_FLIGHT) -> None:
+        """Wait for all but the latest `keep` batches of sends, which frees their tensors."""
+        while len(self._sending) > keep:
+            for work in self._sending.popleft():
+                work.wait()
+        self._sending.append([])
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def send_envelope(self, header: bytes, tensors: list[torch.Tensor], peer: int) -> None:
+        """One message, unless it is longer than any before it; then two."""
+        start, capacity = _aligned(_LENGTHS.size + len(header)), self._capacity[peer]
+        length = start + sum(_aligned(tensor.nbytes) for tensor in tensors)
+        envelope = _opening(header, length, max(length, capacity)).to(self.device, copy=True)
+        for tensor in tensors:
+            part, start = unpack(envelope, start, tensor.shape, tensor.dtype)
+            part.copy_(tensor)
+        if length <= capacity:
+            self.send(envelope, peer)
+            return
+        self._capacity[peer] = length
+        self.send(envelope[:capacity], peer)
+        self.send(envelope[capacity:], peer)
+
+    def receive_envelope(self, peer: int) -> tuple[bytes, torch.Tensor, int]:
+        """The header, the envelope, and where in it the first tensor starts."""
+        envelope = self.empty([self._capacity[peer]], torch.int8)
+        self.receive(envelope, peer).wait()
+        data = envelope.cpu().numpy()
+        length, header_length = _LENGTHS.unpack_from(data)
+        if length > len(data):
+            self._capacity[peer] = length
+            rest = self.empty([length - len(data)], torch.int8)
+            self.receive(rest, peer).wait()
+            envelope = torch.cat([envelope, rest])
+            data = envelope.cpu().numpy()
+        end = _LENGTHS.size + header_length
+        return data[_LENGTHS.size : end].tobytes(), envelope, _aligned(end)
+
+
+def unpack(
+    envelope: torch.Tensor, start: int, shape: Any, dtype: torch.dtype
+) -> tuple[torch.Tensor, int]:
+    """A view of the tensor at `start`, and where the next one starts."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return envelope[start : start + size].view(dtype).view(shape), start + _aligned(size)
+
+
+@functools.lru_cache(maxsize=64)
+def _opening(header: bytes, length: int, size: int) -> torch.Tensor:
+    data = (_LENGTHS.pack(length, len(header)) + header).ljust(size, b"\0")
+    return torch.frombuffer(bytearray(data), dtype=torch.int8)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.int8:
+        return tensor
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.int8)

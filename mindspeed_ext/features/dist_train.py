@@ -1,0 +1,26 @@
+"""Each sub-model on its own ranks, with its own layout."""
+
+from argparse import ArgumentParser, Namespace
+
+from mindspeed_ext.dist_train import flags, state
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.base import Feature
+from mindspeed_ext.patches.dist_train import arguments, groups, optimizer, schedule, training
+from mindspeed_ext.patching import PatchManager
+
+
+class DistTrain(Feature):
+    name = "dist-train"
+
+    def register_args(self, parser: ArgumentParser) -> None:
+        flags.add_flags(parser)
+
+    def validate_args(self, args: Namespace) -> None:
+        if args.dist_train and not self.in_level(args):
+            raise ConfigError(f"--dist-train needs --optimization-level {self.level}.")
+        state.config = flags.read(args)
+
+    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
+        arguments.PATCHES.register(patch_manager)
+        for module in (groups, schedule, optimizer, training):
+            module.PATCHES.register(patch_manager, when=state.is_running)

@@ -1,0 +1,1 @@
+"""Megatron, with each sub-model on its own ranks."""

@@ -1,0 +1,145 @@
+"""Run Megatron's initializer once for each sub-model, and keep the state of this rank's."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mindspeed_ext import settings
+from mindspeed_ext.dist_train import state
+from mindspeed_ext.dist_train.config import SubModel
+from mindspeed_ext.dist_train.placement import Placement
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.groups import state as groups
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_UNSUPPORTED = (
+    "virtual_pipeline_model_parallel_size",
+    "pipeline_model_parallel_split_rank",
+    "pipeline_model_parallel_comm_backend",
+    "use_sharp",
+    "hybrid_context_parallel",
+    "dynamic_context_parallel",
+    "rank_offset",
+    "local_world_size",
+)
+#: Settings that describe this rank's model, and so say nothing of another's groups.
+_NOT_THEIRS = dict.fromkeys(("num_attention_heads", "num_experts", "hccl_group_buffer_adaptive"))
+
+
+@contextmanager
+def swapped(owner: Any, **values: Any) -> Iterator[None]:
+    """Give `owner` other attributes for a while."""
+    before = {name: getattr(owner, name) for name in values}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+@PATCHES.wrap(
+    f"{groups.MODULE}.initialize_model_parallel",
+    reason="Makes every sub-model's groups, and leaves the getters answering for this rank's.",
+    when=state.is_on,
+    order=1,
+)
+def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import torch.distributed as dist
+
+    if not dist.is_initialized() or state.is_running():
+        return original(*args, **kwargs)  # which says so
+    arguments, rank = bind(original, args, kwargs).arguments, dist.get_rank()
+    placement = _placement(arguments, dist.get_world_size(), rank)
+    megatron = vars(sys.modules[groups.MODULE])
+    blank, kept = dict(megatron), {}
+    for model in placement.config.models:
+        with _as_world(model, placement.config.ranks(model), rank):
+            result = original(**arguments | model.degrees)
+        kept[model.name] = dict(megatron), groups.current, result
+        megatron.update(blank)
+    own, groups.current, result = kept[placement.config.at(rank).name]
+    megatron.update(own)
+    state.session = _session(placement, rank)
+    return result
+
+
+def _placement(arguments: dict[str, Any], world_size: int, rank: int) -> Placement:
+    for name in _UNSUPPORTED:
+        if arguments.get(name):
+            raise ConfigError(f"--dist-train does not support {name}.")
+    order = {"expert_parallel_order": getattr(settings.get(), "expert_parallel_order", None)}
+    config = state.require_config()
+    placement = Placement.of(config, world_size, arguments | order, groups.layout_for)
+    model = config.at(rank)
+    layout = placement.layouts[model.name]
+    for name, size in (model.degrees | {"expert_tensor_parallel_size": layout.etp}).items():
+        if arguments[name] not in (None, 1, size):
+            raise model.error(
+                f"{name} is {size}, but initialize_model_parallel was given {arguments[name]}"
+            )
+    return placement
+
+
+@contextmanager
+def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
+    """torch needs every rank to create every group, so outsiders pose as the first member."""
+    import torch.distributed as dist
+
+    def posing(ask: Callable[..., int], answer: int) -> Callable[..., int]:
+        return lambda group=None: answer if group is None else ask(group)
+
+    get_rank = posing(dist.get_rank, rank if rank in ranks else ranks.start)
+    with (
+        swapped(dist, get_rank=get_rank, get_world_size=posing(dist.get_world_size, len(ranks))),
+        swapped(groups, block=groups.Block(model.name, ranks.start, model.hccl)),
+        settings.override(**({} if rank in ranks else _NOT_THEIRS)),
+    ):
+        yield
+
+
+def _session(placement: Placement, rank: int) -> state.Session:
+    from megatron.core import parallel_state
+
+    from mindspeed_ext.dist_train.pipeline import Pipeline
+
+    config = placement.config
+
+    def create(ranks: Any, name: str) -> Any:
+        return parallel_state.create_group(list(ranks), group_desc=f"DIST_TRAIN_{name}")
+
+    worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.models}
+    trained = [r for model in config.models if not model.forward_only for r in config.ranks(model)]
+    return state.Session(
+        placement,
+        rank,
+        worlds[config.at(rank).name],
+        create(trained, "TRAINED") if trained else None,
+        Pipeline(placement, rank, parallel_state.get_pipeline_model_parallel_group()),
+    )
+
+
+@PATCHES.wrap(
+    f"{groups.MODULE}.destroy_model_parallel",
+    reason="Forgets the sub-models' groups with Megatron's.",
+    when=state.is_running,
+)
+def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    state.session = None
+    original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.timers.Timer.start",
+    "megatron.core.timers.Timer.stop",
+    reason="Sub-models time different things, so a timer's barrier must not span them.",
+    when=state.is_running,
+)
+def own_barrier(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self._barrier_group is not None:
+        return original(self, *args, **kwargs)
+    with swapped(self, _barrier_group=state.get_subworld_group()):
+        return original(self, *args, **kwargs)

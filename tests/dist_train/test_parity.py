@@ -1,0 +1,92 @@
+"""Loss, gradients, norm and weights over three steps, against one process."""
+
+import random
+
+import pytest
+
+from mindspeed_ext.parity.job import MultimodalJob
+from tests.dist_train import configs
+from tests.ranks import parity_report
+
+SP = {"layout": {"sequence_parallel": True}}
+PER_TOKEN = {"model": {"calculate_per_token_loss": True}}
+SHARDED = {"ddp": {"use_distributed_optimizer": True}}
+OVERLAPPED = {"ddp": {"use_distributed_optimizer": True, "overlap_grad_reduce": True}}
+MOE = {"model": {"num_moe_experts": 4, "moe_router_topk": 2}}
+
+
+def _train(job):
+    from mindspeed_ext.parity.multimodal import train
+
+    return train(job)
+
+
+def failures(folder, words, train=_train, **fields):
+    fields = {"microbatches": 4, "micro_batch_size": 2, "seq_length": 8} | fields
+    fields["model"] = {"num_layers": 2} | fields.get("model", {})
+    job = MultimodalJob.for_config(configs.write(folder, words), **fields)
+    return parity_report(job, train, _train).failures()
+
+
+@pytest.mark.lane
+@pytest.mark.parametrize(
+    ("words", "fields"),
+    [
+        ("vit:2 gpt:2,pp2", SHARDED),
+        ("vit:1 audio:1,frozen gpt:2,<vit+audio", PER_TOKEN),
+    ],
+)
+def test_matches_one_process(tmp_path, words, fields):
+    assert failures(tmp_path, words, **fields) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "fields"),
+    [
+        ("vit:2,tp2 gpt:2,ep2", SP | MOE),
+        ("vit:2,pp2 gpt:2", OVERLAPPED),
+    ],
+)
+def test_more_layouts_match(tmp_path, words, fields):
+    assert failures(tmp_path, words, **fields) == []
+
+
+def _drawn(seed):
+    """A layout of at most 8 ranks."""
+    draw = random.Random(seed).choice
+    while True:
+        sizes = [[draw([1, 2]), draw([1, 2]), draw([1, 2])] for _ in range(2)]
+        words = " ".join(
+            f"{name}:{tp * pp * dp},tp{tp},pp{pp}"
+            for name, (tp, pp, dp) in zip(("vit", "gpt"), sizes, strict=True)
+        )
+        if 4 <= configs.world_size(words) <= 8:
+            return words, draw([{}, SP]) | draw([{}, PER_TOKEN]) | draw([{}, SHARDED])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "fields"),
+    [
+        ("vit:4 gpt:1", {"micro_batch_size": 4}),
+        ("vit:3 gpt:2", {"micro_batch_size": 3} | PER_TOKEN),
+        ("vit:2 audio:2,tp2 gpt:4,tp2,ep2,etp1,<vit+audio", SP | MOE | SHARDED),
+        ("vit:2,pp2,frozen gpt:4,tp2,pp2", SP | {"microbatches": 1}),
+        *map(_drawn, range(5)),
+    ],
+)
+def test_sweep(tmp_path, words, fields):
+    assert failures(tmp_path, words, **fields) == []
+
+
+def _train_unscaled(job):
+    from mindspeed_ext.dist_train.boundary import Sender
+
+    gradients = Sender.gradients
+    Sender.gradients = lambda self, sent, scale: gradients(self, sent, 1)
+    return _train(job)
+
+
+def test_a_wrongly_scaled_boundary_is_caught(tmp_path):
+    found = failures(tmp_path, "vit:2 gpt:1", _train_unscaled)
+    assert any(line.startswith("gradients") and "vit." in line for line in found)
