@@ -96,13 +96,13 @@ def loop_run(folder, argv):
 
 LOOP = """
     --mock-data --seq-length 256 --max-position-embeddings 256 --hidden-size 64 --train-iters 2
-    --hccl-group-buffer-adaptive --use-distributed-optimizer --timing-log-level 1
+    --hccl-group-buffer-adaptive --timing-log-level 1
     --save checkpoints --save-interval 2 --tensor-model-parallel-size 2
 """
 # Level 0, because at higher levels the CPU widens bf16 layers to fp32, which no NPU does.
 BF16 = f"""
     {launch.LLAMA} --bf16 --optimization-level 0 --sequence-parallel
-    --no-create-attention-mask-in-dataloader
+    --no-create-attention-mask-in-dataloader --use-distributed-optimizer
 """
 PP2 = "--pipeline-model-parallel-size 2"
 MOE = f"""
