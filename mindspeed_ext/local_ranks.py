@@ -1,9 +1,11 @@
 """Run a function on several real ranks of this machine, over loopback."""
 
+import contextlib
 import io
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -71,6 +73,8 @@ def run_ranks(
             for process in processes:
                 if process.pid is not None:
                     process.kill()
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)  # and the workers that it started
                     process.join()
 
 
@@ -121,6 +125,7 @@ def _rank_main(
 ) -> None:
     global _to_parent
     _to_parent = sender
+    os.setpgid(0, 0)
     try:
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
         os.environ.update(env, **place, **loopback_environment())

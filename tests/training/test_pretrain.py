@@ -33,6 +33,7 @@ JOBS = {
         2,
         f"{PP2} --num-layers-per-virtual-pipeline-stage 1 --fp16 --initial-loss-scale 1024",
     ),
+    "vpp-sharded": (2, f"{PP2} --num-layers-per-virtual-pipeline-stage 1 {SHARDED} --bf16"),
     "sharded-overlap": (
         2,
         f"{LLAMA} --bf16 {SHARDED} --overlap-grad-reduce --overlap-param-gather",

@@ -17,19 +17,30 @@ def _dist(*names: str) -> list[str]:
     return [f"torch.distributed.{name}" for name in names if hasattr(dist, name)]
 
 
-@PATCHES.wrap(*_dist("init_process_group", "new_group"), reason="The CPU's backend is gloo.")
-def use_gloo(original: Call, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, args, kwargs)
-    given = call.arguments
-    backend = given["backend"]
-    starts_world = "init_method" in given
-    if (backend is None and starts_world) or any(n in str(backend) for n in ("nccl", "hccl")):
+def _on_gloo(given: dict[str, Any]) -> dict[str, Any]:
+    """Arguments by name, without NCCL's backend, options or device."""
+    if any(name in str(given.get("backend")) for name in ("nccl", "hccl")):
         given["backend"] = "gloo"
-    if getattr(given["pg_options"], "backend", None) != "gloo":
+    if getattr(given.get("pg_options"), "backend", None) != "gloo":
         given["pg_options"] = None
-    if "device_id" in given:
-        given["device_id"] = None
-    return original(*call.args, **call.kwargs)
+    given.pop("device_id", None)
+    return given
+
+
+_BACKEND = "The CPU's backend is gloo."
+
+
+@PATCHES.wrap("torch.distributed.init_process_group", reason=_BACKEND)
+def init_process_group(original: Call, *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, args, kwargs).arguments
+    return original(**_on_gloo({**given, "backend": given["backend"] or "gloo"}))
+
+
+@PATCHES.wrap("torch.distributed.new_group", reason=_BACKEND)
+def new_group(original: Call, ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+    # Binding costs more than the call, and Megatron makes tens of thousands, by keyword.
+    given = bind(original, (ranks, *args), kwargs).arguments if args else {"ranks": ranks, **kwargs}
+    return original(**_on_gloo(given))
 
 
 @PATCHES.wrap("torch.distributed.barrier", reason="gloo takes no device ids.")
