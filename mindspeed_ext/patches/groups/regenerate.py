@@ -5,6 +5,7 @@ import importlib
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mindspeed_ext import settings
@@ -12,7 +13,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel import flags
 from mindspeed_ext.parallel.layout import Layout
 from mindspeed_ext.patches.groups import lifetime, state
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -42,6 +43,18 @@ def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
     _layers[self] = state.current
 
 
+@PATCHES.wrap(
+    "megatron.core.tensor_parallel.random.model_parallel_cuda_manual_seed",
+    reason="Expert weights are drawn from a seed that depends on the expert ranks.",
+)
+def note_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if state.current:
+        given = bind(original, args, kwargs).arguments
+        kept = {name: given[name] for name in given.keys() - {"ep_rank", "etp_rank"}}
+        state.current.seed_again = partial(original, **kept)
+
+
 def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
     """See `mindspeed_ext.parallel_state.regenerate_expert_groups`."""
     setup, old = state.require_layout("regenerate_expert_groups")
@@ -63,6 +76,8 @@ def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
     setup.layout, setup.config = new, config
     setup.options.clear()
     _rebuild(setup, new)
+    if setup.seed_again:
+        setup.seed_again()
     args = settings.get()
     sizes = {"expert_model_parallel_size": new.ep, "expert_tensor_parallel_size": new.etp}
     vars(args).update({name: size for name, size in sizes.items() if name in args})

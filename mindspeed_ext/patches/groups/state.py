@@ -1,6 +1,6 @@
 """What we know about the groups between `initialize_model_parallel` and their destruction."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -24,10 +24,12 @@ class Setup:
     timeout: timedelta
     #: The group names that this release has asked options for.
     names: set[str] = field(default_factory=set)
-    #: `pg_options` by group name. Groups copy theirs, so one object serves all of a name.
+    #: `pg_options` by group name. HCCL groups copy theirs, so one object serves all of a name.
     options: dict[str, Any] = field(default_factory=dict)
     #: The ProcessGroupCollection that the initializer returns, from Megatron 0.21.
     collection: Any = None
+    #: Repeats the last `model_parallel_cuda_manual_seed`, for the expert ranks of the moment.
+    seed_again: Callable[[], Any] | None = None
 
 
 current: Setup | None = None

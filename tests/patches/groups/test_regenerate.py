@@ -135,3 +135,34 @@ def test_training_on_rebuilt_groups_matches_one_process():
         4, MOE, layout={"expert_model_parallel_size": 2}, ddp={"use_distributed_optimizer": True}
     )
     assert parity_report(job, train_on_rebuilt_groups).failures() == []
+
+
+def expert_draws():
+    """A number from the stream that initializes experts, on rebuilt groups and on fresh ones."""
+    import torch
+    from megatron.core import parallel_state as mpu
+    from megatron.core import tensor_parallel
+
+    from mindspeed_ext.parallel_state import regenerate_expert_groups
+    from mindspeed_ext.parity.model import accepted
+
+    def draw(first_ep, ep):
+        mpu.initialize_model_parallel(expert_model_parallel_size=first_ep)
+        seed = tensor_parallel.model_parallel_cuda_manual_seed
+        seed(7, **accepted(seed, ep_rank=mpu.get_expert_model_parallel_rank()))
+        if ep != first_ep:
+            regenerate_expert_groups(ep)
+        stream = tensor_parallel.get_expert_parallel_rng_tracker_name()
+        with tensor_parallel.get_cuda_rng_tracker().fork(stream):
+            number = torch.rand(1, device="cuda").item()
+        mpu.destroy_model_parallel()
+        return number
+
+    return [draw(2, 1), draw(1, 2)], [draw(1, 1), draw(2, 2)]
+
+
+@pytest.mark.lane
+def test_experts_are_seeded_by_their_new_ranks():
+    (first, first_fresh), (second, second_fresh) = run_ranks(expert_draws, 2)
+    assert (first, second) == (first_fresh, second_fresh)
+    assert first[0] == second[0] and first[1] != second[1]  # replicas, then different experts
