@@ -23,7 +23,8 @@ def get_options(original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict
     if setup is None or given:  # a caller other than the initializer
         config = setup.config if setup else Config.from_args(settings.get())
         return _options(original, pg_name, config.with_options(pg_name, given or {}))
-    if pg_name not in setup.options:
+    # An NCCL group keeps the very object that it is given, and torch writes its ranks into it.
+    if pg_name not in setup.options or device.current().name == "cuda":
         setup.names.add(pg_name)
         setup.options[pg_name] = _options(original, pg_name, setup.config)
     return setup.options[pg_name]

@@ -143,6 +143,8 @@ def as_on_cuda(path):
     def passed(initialize):
         with worlds.fake_world(8), worlds.new_groups() as calls:
             initialize(**SIZES, nccl_communicator_config_path=path)
+        objects = [id(c["pg_options"]) for c in calls if c["pg_options"]]
+        assert len(set(objects)) == len(objects)
         given = {c["group_desc"]: c["pg_options"].config for c in calls if c["pg_options"]}
         return {desc: (c.min_ctas, c.max_ctas, c.cga_cluster_size) for desc, c in given.items()}
 
