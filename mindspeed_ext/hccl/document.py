@@ -23,6 +23,13 @@ class _BoundedLoader(yaml.SafeLoader):
         self._expanded = self._depth = 0
         self._weights: dict[yaml.Node | None, int] = {}
 
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (OverflowError, ValueError):  # PyYAML lets these out, for "\UFFFFFFFF" and the like
+            problem = "a number or an escape is out of range"
+            raise yaml.MarkedYAMLError(None, None, problem, self.get_mark()) from None
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark, before = self.peek_event().start_mark, self._expanded
         alias = self.check_event(yaml.AliasEvent)

@@ -96,7 +96,8 @@ NCCL_KEYS: dict[str, Kind] = {
     "min_ctas": Number(0, _INT32),
     "net_name": Choice({"IB": "IB", "socket": "socket"}),
     "is_high_priority_stream": Choice(
-        {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+        dict.fromkeys(("true", "yes", "on", "1"), True)
+        | dict.fromkeys(("false", "no", "off", "0"), False)
     ),
 }
 KEYS = HCCL_KEYS | NCCL_KEYS

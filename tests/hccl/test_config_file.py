@@ -60,6 +60,7 @@ def test_mindspeeds_names_become_megatrons(read):
 
 def test_nccl_keys_read_as_megatron_reads_them(read):
     text = "dp: {max_ctas: 8, net_name: IB, is_high_priority_stream: true, cga_cluster_size: 0}"
+    text += "\ntp: {is_high_priority_stream: 1}\npp: {is_high_priority_stream: 0}"
     assert read(text) == yaml.safe_load(text)
 
 
@@ -97,6 +98,8 @@ def test_nccl_keys_read_as_megatron_reads_them(read):
         ("tp:\n\thccl_buffer_size: 1", 2, "cannot read this YAML"),
         ("tp:\n---\npp:", 2, "expected a single document"),
         ("tp:\n# 注释".encode("gbk"), 2, "not UTF-8 text"),
+        ('tp:\n  group_name: "\\UFFFFFFFF"', 2, "escape is out of range"),
+        ('tp:\n  group_name: "\\U00110000"', 2, "escape is out of range"),
         ("tp: &a {<<: *a}", 1, "once aliases are expanded"),
         ("tp: " + "[" * 100_000, 1, "nested more than 16 deep"),
     ],
