@@ -18,7 +18,10 @@ def main(argv: list[str]) -> int:
         except OSError as error:
             raise ConfigError(f"cannot write {args.html}: {error.strerror}") from None
     if args.json:
-        print(json.dumps(plan.as_json(), separators=(",", ":")))
+        try:
+            print(json.dumps(plan.as_json(), separators=(",", ":")))
+        except BrokenPipeError:  # as under `| head`
+            return 1
     else:
         from mindspeed_ext.cli import plan_table
 

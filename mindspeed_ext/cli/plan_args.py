@@ -15,6 +15,9 @@ _CHOICES = {
     "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq", "flex"),
     "moe_router_dtype": ("fp32", "fp64"),
 }
+_PATH_FLAGS = ("--html", "--hccl-config", "--nccl-communicator-config-path")
+#: Quoted or escaped text, which is captured, or else a shell comment.
+_COMMENT = re.compile(r"""('[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\.)|(?<!\S)#.*""")
 
 
 def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
@@ -33,12 +36,18 @@ def _words(argv: list[str]) -> list[str]:
     """Split a launch line that came as one quoted word, and drop `--`, which would hide flags."""
     words: list[str] = []
     for word in argv:
-        try:
-            several = re.search(r"(^|\s)--[\w-]+\s|\s--\w", word)
-            words += shlex.split(re.sub(r"\\\r?\n", " ", word)) if several else [word]
-        except ValueError as error:
-            raise ConfigError(f"cannot split the quoted launch line: {error}") from None
+        is_path = words and words[-1] in _PATH_FLAGS
+        several = not is_path and re.search(r"(^|\s)--[\w-]+\s|\s--\w", word)
+        words += _split(word) if several else [word]
     return [word for word in words if word != "--"]
+
+
+def _split(line: str) -> list[str]:
+    """Not shlex's `comments`, which also start inside a word."""
+    try:
+        return shlex.split(re.sub(r"\\\r?\n", " ", _COMMENT.sub(r"\1", line)))
+    except ValueError as error:
+        raise ConfigError(f"cannot split the quoted launch line: {error}") from None
 
 
 def _parser() -> ArgumentParser:
@@ -52,6 +61,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument
     add("--world-size", type=int, required=True, metavar="N", help=f"At most {MAX_WORLD_SIZE}.")
     add("--devices-per-node", type=int, default=8, metavar="N", help="Default: 8.")
+    add("--nproc-per-node", "--nproc_per_node", metavar="N", help="torchrun's; only compared.")
     add("--json", action="store_true", help="Print JSON, with every rank list, for the table.")
     add("--html", metavar="FILE", help="Also write a page of nodes and ranks.")
     layout_flags.add_flags(parser)
@@ -69,6 +79,7 @@ def _add_megatron_flags(parser: ArgumentParser) -> None:
     add("--use-tp-pp-dp-mapping", action="store_true")
     add("--nccl-communicator-config-path", metavar="FILE")
     add("--ckpt-format", metavar="X")
+    add("--encoder-seq-length", dest="seq_length", type=int, metavar="X")
     for field in fields(Job):
         name, default = field.name, field.default
         if default is True:

@@ -91,16 +91,30 @@ def build(args: Namespace, passed_over: list[str]) -> Plan:
         for name, families in layout.families.items()
         for family, taken in zip(families, memory[name], strict=True)
     ]
-    return Plan(layout, args.devices_per_node, rows, _notes(layout, config, passed_over))
+    notes = _notes(layout, config) + _launch_line_notes(args, passed_over)
+    return Plan(layout, args.devices_per_node, rows, notes)
 
 
-def _notes(layout: Layout, config: Config, passed_over: list[str]) -> list[str]:
+def _notes(layout: Layout, config: Config) -> list[str]:
     notes = config.notes(layout.families, "npu")
     if config.job.num_experts and not config.job.moe_token_dispatcher_type:
         notes.append(
             "The default of --moe-token-dispatcher-type depends on the Megatron release, "
             "so the groups of both dispatchers are counted."
         )
+    return notes
+
+
+def _launch_line_notes(args: Namespace, passed_over: list[str]) -> list[str]:
+    notes = []
+    per_node = min(args.devices_per_node, args.world_size)
+    if (args.nproc_per_node or "").isdecimal() and args.nproc_per_node != str(per_node):
+        notes.append(
+            f"The launch line starts {args.nproc_per_node} ranks on a node, but this plan puts "
+            f"{per_node} there. Check --devices-per-node and --world-size."
+        )
+    if variables := [word for word in passed_over if word.startswith("$")]:
+        notes.append(f"Not expanded, so any flags in them are missing: {', '.join(variables)}.")
     if unknown := [word.partition("=")[0] for word in passed_over if word.startswith("--hccl")]:
         notes.append(f"Passed over, as not among our HCCL flags: {', '.join(unknown)}.")
     return notes

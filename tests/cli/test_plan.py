@@ -52,6 +52,42 @@ def test_a_launch_line_may_be_one_quoted_word(plan):
     )
 
 
+def test_comments_in_a_quoted_launch_line_are_not_read(plan):
+    line = """
+        --wandb-exp-name "run #1" --data-path a#b --tensor-model-parallel-size 2  # it's enough
+        # --pipeline-model-parallel-size 2 \\
+        # Note: --vocab-size might be inferred
+        --context-parallel-size 2
+    """
+    assert "dense tp 2 x cp 2 x dp 2 x pp 1" in plan("--world-size 8", line)
+
+
+def test_what_may_make_the_plan_differ_from_the_job_is_noted(plan):
+    line = "torchrun --nproc_per_node 16 pretrain_gpt.py $GPT_ARGS ${MOE_ARGS[@]}"
+    nodes, variables = plan("--world-size 32 --json", line)["notes"]
+    assert "starts 16 ranks on a node, but this plan puts 8" in nodes
+    assert variables.endswith("missing: $GPT_ARGS, ${MOE_ARGS[@]}.")
+    assert plan("--world-size 2 --json --nproc-per-node 2")["notes"] == []
+
+
+def test_the_encoder_length_is_the_sequence_length(plan):
+    flags = "--world-size 4 --json --tensor-model-parallel-size 2 --hccl-group-buffer-adaptive"
+    flags += " --micro-batch-size 1 --hidden-size 4096"
+    assert plan(f"{flags} --encoder-seq-length 512") == plan(f"{flags} --seq-length 512")
+
+
+def test_a_path_is_not_taken_for_a_launch_line(plan, tmp_path):
+    plan("--world-size 2 --html", tmp_path / "with --bf16.html")
+    assert [path.name for path in tmp_path.iterdir()] == ["with --bf16.html"]
+
+
+def test_a_reader_may_stop_early():
+    command = [sys.executable, "-m", "mindspeed_ext", "plan", "--world-size=16384", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_the_table_shows_ranks_crossing_options_and_memory(plan):
     flags = f"--world-size 16 --devices-per-node 4 {LAUNCH_LINE} --hccl-group-buffer-adaptive"
     text = plan(f"{flags} --expert-parallel-order ep-tp-dp-pp")
