@@ -15,6 +15,14 @@ from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
+#: Flags that need more from an entry script than this one does.
+NOT_HERE = (
+    "sft",
+    "use-varlen-dataset",
+    "dataloader-inter-document-masking",
+    "overlap-moe-expert-parallel-comm",
+)
+
 
 def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
     """Every rank reads the data itself, so that no batch needs broadcasting."""
@@ -25,15 +33,16 @@ def forward_step(
     batches: Iterator[dict[str, torch.Tensor]], model: torch.nn.Module
 ) -> tuple[torch.Tensor, Callable[..., Any]]:
     batch = {name: tensor.cuda(non_blocking=True) for name, tensor in next(batches).items()}
-    mask = batch.get("attention_mask")
-    losses = model(batch["tokens"], batch["position_ids"], mask, labels=batch["labels"])
+    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
+    losses = model(*inputs, labels=batch["labels"], loss_mask=batch["loss_mask"])
     return losses, partial(build_loss_func(get_run_config()), batch["loss_mask"], model=model)
 
 
 def main() -> None:
     args = parse_and_validate_args()
-    if args.sft or args.use_varlen_dataset or args.dataloader_inter_document_masking:
-        raise SystemExit("this script does not pack sequences; use Megatron's pretrain_gpt.py")
+    for flag in NOT_HERE:
+        if getattr(args, flag.replace("-", "_")):
+            raise SystemExit(f"--{flag} needs the pretrain_gpt.py of a Megatron-LM checkout")
     config = argument_utils.pretrain_cfg_container_from_args(
         args,
         argument_utils.gpt_config_from_args(args),

@@ -1,5 +1,6 @@
 """Save and resume with torch's own optimizer, and with today's torch and NumPy."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy
 import torch
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext import settings
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -66,3 +69,60 @@ def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if "serialization_format" in inspect.signature(original).parameters:
         kwargs["serialization_format"] = filesystem.SerializationFormat.TORCH_SAVE
     return original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.load_state_dict",
+    reason="All parameters get one step counter, which torch's Adam raises once for each.",
+)
+def separate_steps(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(optimizer, *args, **kwargs)
+    for state in optimizer.optimizer.state.values() if optimizer.optimizer else ():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].clone()
+    return result
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer.optimizer.MegatronOptimizer.__init__",
+    reason="Loading calls the function that creates the optimizer's state, and SGD has none.",
+)
+def with_sgd_state(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.init_state_fn is None and isinstance(self.optimizer, torch.optim.SGD):
+        self.init_state_fn = _create_momentum
+
+
+def _create_momentum(sgd: torch.optim.SGD, config: Any = None) -> None:
+    for group in (group for group in sgd.param_groups if group["momentum"]):
+        for parameter in group["params"]:
+            sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+
+@PATCHES.wrap(
+    "megatron.training.checkpointing.load_checkpoint",
+    reason="It retries a failed load leniently, and leaves the missing weights as they were.",
+    since="0.16",
+)
+def refuse_missing_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.utils import unwrap_model
+
+    given = bind(original, args, kwargs).arguments
+    strictness = settings.get().dist_ckpt_strictness
+    if not (given["strict"] and strictness.startswith(("assume_ok", "raise"))):
+        return original(*args, **kwargs)
+    missing: set[str] = set()
+
+    def note(module: torch.nn.Module, keys: Any) -> None:
+        missing.update(dict(module.named_parameters()).keys() & keys.missing_keys)
+
+    with contextlib.ExitStack() as hooks:
+        for chunk in unwrap_model(given["ddp_model"]):
+            hooks.enter_context(chunk.register_load_state_dict_post_hook(note))
+        result = original(*args, **kwargs)
+    if missing:
+        raise ConfigError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}. "
+            "Transformer Engine's layers name some weights differently in `--ckpt-format torch`."
+        )
+    return result

@@ -43,6 +43,11 @@ _NEED_PACKAGE: dict[str, tuple[str, str]] = {
                 "te_precision_config_file",
                 "symmetric_ar_type",
                 "use_legacy_models",
+                "optimizer_cpu_offload",
+                "defer_embedding_wgrad_compute",
+                "multi_latent_attention",  # on local layers, its gradients are wrong under TP
+                "qk_clip",
+                "log_max_attention_logit",
             ),
             "triton": ("batch_invariant_mode", "moe_paged_stash"),
             "deep_ep": ("moe_enable_deepep",),
@@ -61,6 +66,10 @@ _NEED_CUDA = {
     "log_energy": "--log-energy",
     "record_memory_history": "--record-memory-history",
     "gpu_sniff_test_interval": "--gpu-sniff-test-interval",
+    "use_persistent_ckpt_worker": "--use-persistent-ckpt-worker",
+    "use_torch_fsdp2": "--use-torch-fsdp2",
+    "use_custom_fsdp": "--use-custom-fsdp",
+    "use_megatron_fsdp": "--use-megatron-fsdp",
 }
 
 
@@ -79,6 +88,8 @@ def refuse_unavailable(args: Namespace) -> None:
     if not usable("transformer_engine"):
         if args.transformer_impl not in ("local", "transformer_engine"):
             refused.append(f"--transformer-impl {args.transformer_impl} needs transformer_engine")
+        if "moe_act" in (args.recompute_modules or ()):
+            refused.append("--recompute-modules moe_act needs transformer_engine on CUDA")
         if args.context_parallel_size > 1:
             refused.append("--context-parallel-size above 1 needs transformer_engine on CUDA")
     if here != "cuda":
@@ -100,7 +111,7 @@ def choose_kernels(args: Namespace) -> dict[str, Any]:
     }
     if device.current().name != "cuda":
         changes.update(_profiler_changes(args))
-        _satisfy_connection_check(args)
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # does nothing here; Megatron asserts it
     vars(args).update(changes)
     return changes
 
@@ -111,9 +122,3 @@ def _profiler_changes(args: Namespace) -> dict[str, Any]:
         return {}
     folder = args.tensorboard_dir or os.path.join("profile", "tensorboard")
     return {"use_pytorch_profiler": True, "tensorboard_dir": folder}
-
-
-def _satisfy_connection_check(args: Namespace) -> None:
-    """The variable does nothing off CUDA, but Megatron asserts that it is 1, or with FSDP not."""
-    fsdp = any(_is_set(args, f"use_{k}") for k in ("torch_fsdp2", "custom_fsdp", "megatron_fsdp"))
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if fsdp else "1"

@@ -45,10 +45,22 @@ def expect_cpu_draws(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 @PATCHES.wrap(
-    "megatron.training.training.build_train_valid_test_data_iterators",
-    reason="Starting a loader draws from the CPU's generator, which would shift a resumed run's "
-    "dropout.",
+    "megatron.training.training.build_pretraining_data_loader",
+    reason="Starting a loader draws from the CPU's generator, and so shifts dropout.",
+    until="0.21",
 )
-def keep_dropout_stream(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.random.fork_rng(devices=[]):
-        return original(*args, **kwargs)
+def with_own_generator(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loader = original(*args, **kwargs)
+    if isinstance(loader, torch.utils.data.DataLoader) and loader.generator is None:
+        loader.generator = torch.Generator().manual_seed(torch.initial_seed())
+    return loader
+
+
+@PATCHES.wrap(
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding.YarnRotaryEmbedding.__init__",
+    reason="It enters `torch.device(0)`, which means an accelerator.",
+)
+def yarn_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    call = bind(original, args, kwargs)
+    call.arguments["use_cpu_initialization"] = True
+    original(*call.args, **call.kwargs)

@@ -1,9 +1,10 @@
-"""Code paths that reach for Transformer Engine although nothing asked for it."""
+"""Code paths that assume Transformer Engine although nothing asked for it."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_ext import settings
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet
 
@@ -22,7 +23,12 @@ if not usable("transformer_engine"):
     PATCHES.replace(
         "megatron.core.utils.is_te_min_version",
         reason="It raises without Transformer Engine, and loading a checkpoint calls it.",
-        until="0.13",
+        until="0.19",
+    )(lambda *args, **kwargs: False)
+    PATCHES.replace(
+        "megatron.core.tensor_parallel.inference_layers.is_inference_column_parallel_linear",
+        reason="It raises without Transformer Engine, and multi-token prediction calls it.",
+        since="0.21",
     )(lambda *args, **kwargs: False)
 
 
@@ -36,3 +42,13 @@ def only_with_parameters(
 ) -> None:
     if model_params:
         original(model_params, *args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.models.gpt.gpt_layer_specs.get_gpt_layer_local_spec",
+    reason="The builders of dense models drop `--qk-l2-norm` on the way here.",
+    since="0.16",
+    when=lambda: getattr(settings.get(), "qk_l2_norm", False),
+)
+def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{**kwargs, "qk_l2_norm": True})

@@ -45,7 +45,7 @@ def losses(log):
     return [float(x) for x in re.findall(r"iteration +\d+/.* lm loss: (\S+)", log)]
 
 
-def _run_script(folder, argv):
+def run_script(folder, argv):
     os.chdir(folder)
     with open(f"rank{os.environ['RANK']}.log", "w") as log:
         os.dup2(log.fileno(), 1)
@@ -64,7 +64,7 @@ def _run_script(folder, argv):
 def train(folder, corpus, flags, world_size=1):
     """Run the script on forked ranks, in `folder`; return the ranks' output."""
     folder.mkdir(exist_ok=True)
-    run_ranks(_run_script, world_size, folder, arguments(corpus, flags), timeout=120)
+    run_ranks(run_script, world_size, folder, arguments(corpus, flags), timeout=120)
     return "".join((folder / f"rank{rank}.log").read_text() for rank in range(world_size))
 
 

@@ -5,13 +5,17 @@ import json
 import math
 
 import pytest
+import torch
 
+from mindspeed_ext.patches import release
+from tests.ranks import RankError, run_ranks
 from tests.training.launch import (
     LLAMA,
     SCRIPT,
     arguments,
     losses,
     needs_script,
+    run_script,
     train,
     under_torchrun,
 )
@@ -33,7 +37,7 @@ JOBS = {
         2,
         f"{PP2} --num-layers-per-virtual-pipeline-stage 1 --fp16 --initial-loss-scale 1024",
     ),
-    "vpp-sharded": (2, f"{PP2} --num-layers-per-virtual-pipeline-stage 1 {SHARDED} --bf16"),
+    "vpp-sharded": (2, f"{LLAMA} {PP2} --num-layers-per-virtual-pipeline-stage 1 {SHARDED} --bf16"),
     "sharded-overlap": (
         2,
         f"{LLAMA} --bf16 {SHARDED} --overlap-grad-reduce --overlap-param-gather",
@@ -48,6 +52,7 @@ JOBS = {
         2,
         f"{EP2} --moe-token-dispatcher-type allgather --optimization-level 0",
     ),
+    "multi-token": (1, f"{LLAMA} --mtp-num-layers 1"),
     "document-masks-recomputed": (
         1,
         f"{LLAMA} --reset-attention-mask --reset-position-ids --eod-mask-loss"
@@ -85,8 +90,13 @@ def test_the_fused_path_follows_the_stock_loss_curve(tmp_path, corpus):
 
 @pytest.mark.parametrize(
     "flags",
-    [f"{EP2} {SHARDED} --bf16", f"{LLAMA} {TP2}", f"{LLAMA} {SHARDED} --ckpt-format torch"],
-    ids=["sharded-experts", "tp2", "torch-format"],
+    [
+        f"{EP2} {SHARDED} --bf16",
+        f"{LLAMA} {TP2}",
+        f"{LLAMA} {SHARDED} --ckpt-format torch",
+        "--optimizer sgd",
+    ],
+    ids=["sharded-experts", "tp2", "torch-format", "sgd"],
 )
 def test_a_resumed_run_continues_the_same_curve(flags, tmp_path, corpus):
     whole = losses(train(tmp_path / "whole", corpus, flags, 2))
@@ -95,6 +105,31 @@ def test_a_resumed_run_continues_the_same_curve(flags, tmp_path, corpus):
     assert first == whole[:3]
     # After a resume, some releases log the mean of the first two steps in the second's place.
     assert (second[0], second[2]) == (whole[3], whole[5])
+
+
+@pytest.mark.skipif(not release.at_least("0.16"), reason="the flag is newer")
+def test_qk_l2_norm_reaches_a_dense_model(tmp_path, corpus):
+    plain = losses(train(tmp_path / "plain", corpus, "--train-iters 2"))
+    normed = losses(train(tmp_path / "normed", corpus, "--train-iters 2 --qk-l2-norm"))
+    assert len(plain) == len(normed) == 2
+    assert plain != normed
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, corpus):
+    flags = f"--ckpt-format torch --load {tmp_path} --train-iters 1 --no-load-optim --no-load-rng"
+    train(tmp_path / "a", corpus, f"{flags} --save {tmp_path} --save-interval 1")
+    with pytest.raises(RankError, match=r"[kq]_layernorm"):
+        train(tmp_path / "b", corpus, f"{flags} --qk-layernorm")
+
+
+def rng_after_training(folder, argv):
+    run_script(folder, argv)
+    return torch.get_rng_state()
+
+
+def test_tensor_parallel_ranks_keep_one_dropout_stream(tmp_path, corpus):
+    argv = arguments(corpus, "--tensor-model-parallel-size 2 --dataloader-type cyclic")
+    assert torch.equal(*run_ranks(rng_after_training, 2, tmp_path, argv))
 
 
 def test_profile_writes_a_trace(tmp_path, corpus):

@@ -47,16 +47,3 @@ def adam(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     tensors = [given[n] for n in ("params", "grads", "exp_avgs", "exp_avg_sqs", "state_steps")]
     rates: Any = {n: float(given[n]) for n in ("lr", "beta1", "beta2", "eps", "weight_decay")}
     return ops.adamw(*tensors, **rates)
-
-
-@PATCHES.wrap(
-    "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.load_state_dict",
-    reason="All parameters get one step counter, which torch's Adam raises once for each.",
-    when=None,  # Wrong at every level.
-)
-def separate_steps(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(optimizer, *args, **kwargs)
-    for state in optimizer.optimizer.state.values() if optimizer.optimizer else ():
-        if isinstance(state.get("step"), Tensor):
-            state["step"] = state["step"].clone()
-    return result
