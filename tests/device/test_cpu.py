@@ -25,6 +25,15 @@ def check_tensors():
         assert torch.empty(1).is_meta
 
 
+def check_yarn():
+    from megatron.core.models.common.embeddings import YarnRotaryEmbedding
+    from megatron.core.parallel_state import initialize_model_parallel
+
+    initialize_model_parallel()
+    angles, _ = YarnRotaryEmbedding(8, scaling_factor=2)(4)
+    assert angles.shape == (4, 1, 1, 8)
+
+
 def check_rng_tracker():
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
@@ -93,6 +102,7 @@ def check_undo():
     "check",
     [
         check_tensors,
+        check_yarn,
         check_rng_tracker,
         check_collectives,
         check_send_outlives_its_tensor,
