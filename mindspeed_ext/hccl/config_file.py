@@ -24,6 +24,8 @@ def _options(file: document.Document, group: str, node: Node) -> keys.Options:
 def _value(group: str, key: str, node: Node) -> keys.Value:
     if (group, key) == (names.DEFAULT, keys.LABEL):
         raise ConfigError(f"{key} labels one group, so it cannot go under {group}")
+    if (group, key) == (names.DEFAULT, "hccl_buffer_name"):
+        raise ConfigError(f"{key} under {group} would make groups that run together share a buffer")
     kind = document.kind(node)
     if kind in ("null", "seq", "map") or (isinstance(keys.KEYS[key], keys.Text) and kind != "str"):
         raise ConfigError(f"{key} must be {keys.KEYS[key]}, not {document.show(node)}")

@@ -90,6 +90,7 @@ def test_nccl_keys_read_as_megatron_reads_them(read):
         ("tp:\n  group_name: 7", 2, "not a value of type int"),
         ("tp:\n  group_name: " + "x" * 33, 2, "1 to 32 bytes"),
         ("tp:\n  net_name: roce", 2, "one of IB, socket"),
+        ("default:\n  hccl_buffer_name: x", 2, "share a buffer"),
         ("default:\n  group_name: x", 2, "labels one group"),
         ("tp:\n  group_name: !!python/name:os.getcwd x", 2, "type python/name"),
         ("tp: 64", 1, "expected lines such as 'hccl_buffer_size: 64'"),
