@@ -21,10 +21,13 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lane lint setup
+.PHONY: demo demo-dist-train test test-slow test-lane lint setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
+
+demo-dist-train: $(READY)
+	sh examples/dist_train.sh
 
 test: $(TEST_READY)
 	$(VENV)/bin/pytest -q -m "not slow"

@@ -47,8 +47,8 @@ class DistPlan(Plan):
 
     def _boundary_line(self, edge: Edge) -> str:
         ends = (
-            f"ranks {summary.shorten(sorted(side.ranks))} (DP {side.dp}, CP {side.cp}, TP {side.tp})"
-            for side in map(self.placement.side, edge)
+            f"ranks {summary.shorten(sorted(end.ranks))} (DP {end.dp}, CP {end.cp}, TP {end.tp})"
+            for end in map(self.placement.side, edge)
         )
         back = "gradients return" if self._returns(edge) else "no gradients"
         return f"Boundary {edge.source.model} -> {edge.target.model}: {' to '.join(ends)}; {back}"
@@ -84,10 +84,9 @@ def build(config: Config, args: Namespace, passed_over: list[str]) -> DistPlan:
             plan = plan_model.build(Namespace(**own), passed_over, layout, model.hccl)
         plans[model.name] = plan
     rows = [
-        replace(row, name=f"{name}/{row.name}")
-        for name, plan in plans.items()
-        for row in plan.rows
+        replace(row, name=f"{name}/{row.name}") for name, plan in plans.items() for row in plan.rows
     ]
     notes = list(dict.fromkeys(note for plan in plans.values() for note in plan.notes))
+    notes.append("The memory leaves out the boundaries' buffers and each sub-model's world group.")
     whole = Layout(args.world_size)
     return DistPlan(whole, args.devices_per_node, rows, notes, placement, plans, sizes)

@@ -28,7 +28,7 @@ class Part(NamedTuple):
     peer: int
     leaf: int
     #: Where it lies in this rank's tensor.
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
     shape: tuple[int, ...]
 
 
@@ -110,11 +110,11 @@ class Sender(_End):
         header = Header(samples, tree, leaves)
         tensors = [value.tensor if isinstance(value, Output) else value for value in values]
         plan, wire = self._plan(header), self.wire
-        data = [t if t is None else t.detach().to(wire.device) for t in tensors]
+        data: list[Any] = [t if t is None else t.detach().to(wire.device) for t in tensors]
         for peer, parts in plan.inline.items():
-            wire.send_envelope(message.encode(header), [data[p.leaf][p.index] for p in parts], peer)
+            wire.send_envelope(message.encode(header), [data[p.leaf][p.box] for p in parts], peer)
         for part in plan.forward:
-            wire.send(data[part.leaf][part.index], part.peer)
+            wire.send(data[part.leaf][part.box], part.peer)
         wire.end_batch()
         return Crossing(header, tensors, plan)
 
@@ -149,7 +149,7 @@ class Sender(_End):
                 if summed[number]:
                     sent.gradients[number].zero_()
         for part in sent.plan.backward:
-            place = sent.gradients[part.leaf][part.index]
+            place = sent.gradients[part.leaf][part.box]
             sent.expect(self.wire, part.peer, place, add=summed[part.leaf])
 
     def gradients(self, sent: Crossing, scale: float) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -185,11 +185,11 @@ class Receiver(_End):
                 tensor.zero_()
         crossing = Crossing(header, tensors, plan)
         for part in plan.forward:
-            crossing.expect(wire, part.peer, tensors[part.leaf][part.index])
+            crossing.expect(wire, part.peer, tensors[part.leaf][part.box])
         for (_, envelope, start), parts in zip(envelopes, plan.inline.values(), strict=True):
             for part in parts:
                 data, start = unpack(envelope, start, part.shape, tensors[part.leaf].dtype)
-                tensors[part.leaf][part.index] = data
+                tensors[part.leaf][part.box] = data
         return crossing
 
     def value(self, received: Crossing) -> Any:
@@ -204,7 +204,9 @@ class Receiver(_End):
         """A tensor that the loss did not depend on returns zeros."""
         for part in received.plan.backward:
             tensor = received.tensors[part.leaf]
-            gradient = tensor.new_zeros(part.shape) if tensor.grad is None else tensor.grad[part.index]
+            gradient = (
+                tensor.new_zeros(part.shape) if tensor.grad is None else tensor.grad[part.box]
+            )
             self.wire.send(gradient, part.peer)
         self.wire.end_batch()
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Collection
+from itertools import pairwise
 from typing import Any
 
 from yaml import Node, SafeLoader
@@ -28,7 +29,7 @@ def read(path: str) -> Config:
         raise file.error(key, "model_config must be a list of at least one sub-model")
     entries = [_entry(file, item, index) for index, item in enumerate(listed.value)]
     if not any("inputs" in entry for entry in entries):
-        for before, entry in zip(entries, entries[1:], strict=False):
+        for before, entry in pairwise(entries):
             entry["inputs"] = (before["name"],)
     return Config(path, tuple(SubModel(**entry) for entry in entries))
 
@@ -64,7 +65,8 @@ def _entry(file: Document, node: Node, index: int) -> dict[str, Any]:
             raise file.error(node, f"this sub-model has no {key}")
     if entry.setdefault("model_index", index) != index:
         raise file.error(
-            node, f"model_index is {entry['model_index']}, but this is entry {index}, counted from 0"
+            node,
+            f"model_index is {entry['model_index']}, but this is entry {index}, counted from 0",
         )
     entry.pop("auto_tuning_flag", None)  # it waives a check of names, and we take any
     return entry | {"source": f"{file.path}:{node.start_mark.line + 1}"}

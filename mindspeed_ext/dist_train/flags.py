@@ -16,14 +16,15 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--dist-train-config", metavar="FILE", help="YAML or JSON that lists the sub-models.")
 
 
-def add_mm_model(parser: ArgumentParser) -> None:
-    """MindSpeed-MM's scripts define this flag themselves, so it goes in last."""
-    if "--mm-model" not in parser._option_string_actions:
+def add_mm_model(parser: ArgumentParser) -> bool:
+    """MindSpeed-MM's scripts define this flag themselves. Returns whether it was added."""
+    if missing := "--mm-model" not in parser._option_string_actions:
         parser.add_argument(
             "--mm-model",
             metavar="FILE",
             help="MindSpeed-MM's model file, whose dist_config stands in for --dist-train-config.",
         )
+    return missing
 
 
 def read(args: Namespace) -> Config | None:

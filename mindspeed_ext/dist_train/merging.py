@@ -8,7 +8,7 @@ from mindspeed_ext.errors import ConfigError
 def merge(
     routes: Routes, rank: int, samples: int, headers: dict[int, Header]
 ) -> tuple[Header, dict[int, list[int]]]:
-    """The tensors that `rank` will hold; and, by sender and leaf, where that replica's rows start."""
+    """What `rank` will hold; and, by sender and leaf, where that replica's rows start."""
     for header in headers.values():
         if header.samples * routes.source.dp != samples * routes.target.dp:
             raise ConfigError(

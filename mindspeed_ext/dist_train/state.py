@@ -78,7 +78,7 @@ def _rank() -> int:
 
 
 def get_dist_model_config(name: str | None = None, rank: int | None = None) -> SubModel:
-    """The entry of the sub-model called `name`, or of the one on `rank`; by default, this rank's."""
+    """The entry of the sub-model `name`, or of the one on `rank`; by default, this rank's."""
     if name is not None:
         return require_config().named(name)
     return require_config().at(_rank() if rank is None else rank)

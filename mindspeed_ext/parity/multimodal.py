@@ -83,7 +83,10 @@ class MultimodalTrainer(Trainer):
         most = 0 if step % 2 and index >= samples // 2 else _MOST_IMAGES
         shape = _MOST_IMAGES, captioner.PATCHES, captioner.PIXELS
         return sample | {
-            name: [torch.randn(shape, generator=random), torch.randint(most + 1, [], generator=random)]
+            name: [
+                torch.randn(shape, generator=random),
+                torch.randint(most + 1, [], generator=random),
+            ]
             for name in job.names[:-1]
         }
 

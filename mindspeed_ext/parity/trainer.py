@@ -83,7 +83,9 @@ class Trainer:
         self._gather_gradient_shards()
         gradients = model.gradients(self.chunks)
         _, norm, _ = self.optimizer.step()
-        return Step(losses, gradients, None if norm is None else float(norm), model.weights(self.chunks))
+        return Step(
+            losses, gradients, None if norm is None else float(norm), model.weights(self.chunks)
+        )
 
     def forward_backward(self, number: int) -> dict[int, float]:
         """Compute the gradients of global batch `number`; return the losses, by microbatch."""

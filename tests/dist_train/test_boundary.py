@@ -58,7 +58,11 @@ def _cross(end, side, place, split, deliver, length, width):
         assert value["unused"][0].dtype == torch.bfloat16
         term = 1 if "cp" in deliver else place[1] + 1  # CP ranks' terms differ
         for got, whole, grad, counts in zip(
-            value["features"], (dense, ragged), (dense_grad, ragged_grad), (None, COUNTS), strict=True
+            value["features"],
+            (dense, ragged),
+            (dense_grad, ragged_grad),
+            (None, COUNTS),
+            strict=True,
         ):
             expected = shard(whole, side, place, deliver, counts)
             if got is None:

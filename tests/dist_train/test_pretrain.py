@@ -49,8 +49,6 @@ def _run(folder, argv):
         script["model_provider"] = seeded
         try:
             script["main"]()
-        except SystemExit as stop:
-            assert not stop.code
         finally:
             sys.stdout = sys.__stdout__
 
@@ -61,7 +59,7 @@ def train(folder, words, flags="", **extras):
     size, argv = configs.world_size(words) or 1, [*BASE.split(), *flags.split()]
     if words:
         argv += ["--dist-train", "--dist-train-config", configs.write(folder, words, **extras)]
-    run_ranks(_run, size, folder, argv, timeout=200)
+    run_ranks(_run, size, folder, argv, timeout=100)
     return (folder / f"rank{size - 1}.log").read_text()
 
 
@@ -87,6 +85,7 @@ def test_loop_matches_one_process_and_resumes_under_another_placement(tmp_path):
     assert (saved / "latest_checkpointed_iteration.txt").read_text() == "4"
     (saved / "latest_checkpointed_iteration.txt").write_text("2")
     shutil.rmtree(saved / "gpt" / "iter_0000004")
+    flags += "" if release.at_least("0.13") else " --no-load-rng"
     resumed = train(tmp_path / "resumed", "vit:1 gpt:2,pp2", flags)
     assert losses(resumed) == pytest.approx(losses(alone)[2:], rel=1e-5)
     assert (saved / "latest_checkpointed_iteration.txt").read_text() == "4"
@@ -129,6 +128,9 @@ def _refusals(folder, cases):
         with pytest.raises(ConfigError) as error:
             arguments.validate_args(arguments.parse_args())
         found.append(str(error.value))
+    sys.argv.remove("--dist-train")
+    with pytest.raises(ConfigError, match="--mm-model needs --dist-train"):
+        arguments.parse_args()
     return found
 
 
@@ -142,7 +144,11 @@ def test_every_rank_refuses_what_one_sub_model_cannot_do(tmp_path):
         ("vit:2,cp2 gpt:1", "", "'vit'.*--context-parallel-size"),
         ("vit:1 gpt:2,tp2", "--num-attention-heads 1", "'gpt'.*heads 1 is not divisible by TP 2"),
         ("vit:1 gpt:2,ep2", "", "'gpt'.*num_experts"),
-        ("vit:1 gpt:2,pp2", "--num-layers-per-virtual-pipeline-stage 1", "support --num-layers-per"),
+        (
+            "vit:1 gpt:2,pp2",
+            "--num-layers-per-virtual-pipeline-stage 1",
+            "support --num-layers-per",
+        ),
         ("vit:2 gpt:1", "--async-save", "support --async-save"),
         ("vit:2 gpt:1", "--optimization-level 1", "needs --optimization-level 2"),
         ("vit:2 gpt:1", f"--load {tmp_path}", "'vit'.*iter_0000007 is missing"),
@@ -162,7 +168,9 @@ def _parse(argv):
     sys.argv = ["x", *BASE.split(), *argv]
     args = arguments.validate_args(arguments.parse_args(own_flags))
     names = "micro_batch_size data_parallel_size pipeline_model_parallel_size num_layers"
-    return [getattr(args, name) for name in (*names.split(), "ffn_hidden_size", "global_batch_size")]
+    return [
+        getattr(args, name) for name in (*names.split(), "ffn_hidden_size", "global_batch_size")
+    ]
 
 
 def test_settings_reach_args_before_anything_is_derived(tmp_path):

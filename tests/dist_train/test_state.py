@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.dist_train import configs
-from tests.ranks import run_ranks
+from tests.ranks import RankError, run_ranks
 
 GLOBAL_RANKS = ("src_rank", "first_rank", "last_rank", "next_rank", "prev_rank", "global_ranks")
 
@@ -82,10 +82,10 @@ def test_every_getter_answers_as_if_the_sub_model_were_alone(tmp_path):
     path = configs.write(tmp_path, words, b={"hccl": {"tp": {"hccl_buffer_size": 7}}})
     walked, ours = zip(*run_ranks(_together, 6, path, timeout=100), strict=True)
     degrees = [{k: v for k, v in e.items() if "parallel" in k} for e in configs.entries(words)]
-    alone = run_ranks(_alone, 2, degrees, timeout=100)
+    alone = run_ranks(_alone, 2, degrees[::-1], timeout=100)  # 0.12 keeps a list from PP 1
     for rank, answers in enumerate(walked):
         assert len(answers) > 60
-        assert answers == alone[rank % 2][rank // 2]
+        assert answers == alone[rank % 2][2 - rank // 2]
     column = {key: [answers[key] for answers in ours] for key in ours[0]}
     assert column["in"] == [[name] for name in "aabbcc"]
     assert column["frozen"] == [True] * 2 + [False] * 4
@@ -111,6 +111,18 @@ def _refusals(path):
     with pytest.raises(ConfigError, match="size is 1, but initialize_model_parallel was given 2"):
         parallel_state.initialize_model_parallel(2)
     assert not parallel_state.model_parallel_is_initialized()
+
+
+def _attention_with_cp(path):
+    from mindspeed_ext.parity.job import MultimodalJob
+    from mindspeed_ext.parity.multimodal import train
+
+    train(MultimodalJob.for_config(path))
+
+
+def test_attention_under_context_parallelism_is_refused(tmp_path):
+    with pytest.raises(RankError, match=r"(?i)Error: .*context.parallel"):
+        run_ranks(_attention_with_cp, 3, configs.write(tmp_path, "a:2,cp2 b:1"), timeout=60)
 
 
 def test_bad_calls_are_refused_on_every_rank(tmp_path):

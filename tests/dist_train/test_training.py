@@ -210,7 +210,9 @@ def _save_and_load(path, root):
     replica = parallel_state.get_data_parallel_rank()
 
     def sharded(tensor):
-        return {"w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", tensor, replica_id=replica)}
+        return {
+            "w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", tensor, replica_id=replica)
+        }
 
     with dist_train.saving(root, 5) as folder:
         dist_checkpointing.save(sharded(run.stage.weight.detach()), str(folder))

@@ -54,15 +54,19 @@ _CHOICES = {"optimizer": ("adam", "sgd"), "ckpt_format": ("torch", "torch_dist")
 )
 def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
-    provider = call.arguments["extra_args_provider"]
+    provider, ours = call.arguments["extra_args_provider"], False
 
     def extended(parser: ArgumentParser) -> ArgumentParser:
+        nonlocal ours
         parser = provider(parser) if provider else parser
-        flags.add_mm_model(parser)
+        ours = flags.add_mm_model(parser)
         return parser
 
     call.arguments["extra_args_provider"] = extended
-    return original(*call.args, **call.kwargs)
+    parsed = original(*call.args, **call.kwargs)
+    if ours and parsed.mm_model is not None and not parsed.dist_train:
+        raise ConfigError("--mm-model needs --dist-train.")
+    return parsed
 
 
 @PATCHES.wrap(

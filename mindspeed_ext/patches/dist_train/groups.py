@@ -102,6 +102,7 @@ def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
 
 
 def _session(placement: Placement, rank: int) -> state.Session:
+    import torch.distributed as dist
     from megatron.core import parallel_state
 
     from mindspeed_ext.dist_train.pipeline import Pipeline
@@ -113,11 +114,12 @@ def _session(placement: Placement, rank: int) -> state.Session:
 
     worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.models}
     trained = [r for model in config.models if not model.forward_only for r in config.ranks(model)]
+    everyone_trains = len(trained) == dist.get_world_size()
     return state.Session(
         placement,
         rank,
         worlds[config.at(rank).name],
-        create(trained, "TRAINED") if trained else None,
+        dist.group.WORLD if everyone_trains or not trained else create(trained, "TRAINED"),
         Pipeline(placement, rank, parallel_state.get_pipeline_model_parallel_group()),
     )
 

@@ -62,7 +62,7 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         raise ConfigError("--dist-train supports neither FSDP, nor layer-wise or split clipping.")
     for part in optimizer.chained_optimizers:
         if part.get_grad_stats_parallel_group() is None:  # the world
-            part.grad_stats_parallel_group = here.group
+            part.get_grad_stats_parallel_group = lambda: here.group
     _Joined(here, optimizer, config)
     return optimizer
 

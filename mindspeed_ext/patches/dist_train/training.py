@@ -94,5 +94,12 @@ def save(original: Callable[..., Any], iteration: int, *args: Any, **kwargs: Any
     "megatron.training.checkpointing.load_checkpoint", reason="Each sub-model loads on its own."
 )
 def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with state.alone(), swapped(settings.get(), world_size=len(state.require_session().ranks)):
-        return original(*args, **kwargs)
+    here = state.require_session()
+    try:
+        with state.alone(), swapped(settings.get(), world_size=len(here.ranks)):
+            return original(*args, **kwargs)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        # Megatron gives up with status 0, which would leave the other sub-models running.
+        raise here.model.error(f"cannot load {settings.get().load}; see its log") from stop
