@@ -58,7 +58,8 @@ def model_provider(pre_process=True, post_process=True, config=None, **_):
     args, parts = get_args(), {}
     config = config or arguments.core_transformer_config_from_args(args)
     if not args.dist_train or dist_train.is_in_subworld("vit"):
-        vision = config if args.dist_train else dataclasses.replace(config, num_moe_experts=None)
+        dense = {"num_moe_experts": None, "moe_ffn_hidden_size": None}
+        vision = config if args.dist_train else dataclasses.replace(config, **dense)
         parts["vit"] = captioner.ViT(vision, pre_process, post_process)
     if not args.dist_train or dist_train.is_in_subworld("gpt"):
         sizes = VOCAB_SIZE, args.seq_length

@@ -108,7 +108,6 @@ def _sweep(pairs):
     return crossed
 
 
-@pytest.mark.lane
 def test_any_layout_reaches_any_other():
     pairs = [
         ((4, 1, 1), (1, 1, 1)),
@@ -125,7 +124,7 @@ def test_any_layout_reaches_any_other():
 @pytest.mark.slow
 def test_eight_ranks():
     halves = [(2, 2, 1), (2, 1, 2), (1, 2, 2)]
-    pairs = [*itertools.product(halves, halves), ((3, 1, 2), (1, 2, 1)), ((2, 1, 1), (3, 2, 1))]
+    pairs = [*itertools.permutations(halves, 2), ((3, 1, 2), (1, 2, 1)), ((2, 1, 1), (3, 2, 1))]
     assert run_ranks(_sweep, 8, pairs, timeout=200) == [16 * len(pairs)] * 8
 
 

@@ -28,26 +28,16 @@ def failures(folder, words, train=_train, **fields):
     return parity_report(job, train, _train).failures()
 
 
-@pytest.mark.lane
 @pytest.mark.parametrize(
     ("words", "fields"),
     [
-        ("vit:2 gpt:2,pp2", SHARDED),
+        pytest.param("vit:2 gpt:2,pp2", SHARDED, marks=pytest.mark.lane),
+        ("vit:2,tp2 gpt:2,ep2", SP | MOE),
+        ("vit:2,pp2 gpt:2", OVERLAPPED),
         ("vit:1 audio:1,frozen gpt:2,<vit+audio", PER_TOKEN),
     ],
 )
 def test_matches_one_process(tmp_path, words, fields):
-    assert failures(tmp_path, words, **fields) == []
-
-
-@pytest.mark.parametrize(
-    ("words", "fields"),
-    [
-        ("vit:2,tp2 gpt:2,ep2", SP | MOE),
-        ("vit:2,pp2 gpt:2", OVERLAPPED),
-    ],
-)
-def test_more_layouts_match(tmp_path, words, fields):
     assert failures(tmp_path, words, **fields) == []
 
 

@@ -152,7 +152,7 @@ def _gradients(path, per_token):
 @pytest.mark.parametrize(
     ("words", "per_token"),
     [
-        pytest.param("a:2,cp2 b:2,<a", False, marks=pytest.mark.lane),
+        ("a:2,cp2 b:2,<a", False),
         pytest.param("a:2,cp2 b:2,cp2,<a", True, marks=pytest.mark.lane),
         ("a:1 b:2,cp2,<a", False),
         ("f:1,frozen a:1,<f b:2,pp2,<a c:2,<a+b+f", False),
@@ -221,7 +221,6 @@ def _save_and_load(path, root):
     return loaded["w"], dist.get_rank(), str(folder.relative_to(root))
 
 
-@pytest.mark.lane
 def test_checkpoints_without_the_training_loop(tmp_path):
     found = run_ranks(_save_and_load, 3, configs.write(tmp_path, "a:1 b:2"), tmp_path, timeout=100)
     for rank, (name, (tensor, *rest)) in enumerate(zip("abb", found, strict=True)):
