@@ -9,7 +9,7 @@ from mindspeed_ext.local_ranks import run_ranks
 LAYOUTS = [((1, 1), (1, 1)), ((2, 1), (1, 1)), ((1, 1), (2, 1)), ((2, 1), (1, 2))]
 #: [samples, tokens, hidden] of a whole microbatch in fp32, and round trips a timing.
 SIZES = {"4 KB": ((2, 8, 64), 40), "16 MB": ((2, 1024, 2048), 2)}
-REPEATS = 9
+REPEATS = 7
 
 
 def contestants(layout: tuple, shape: tuple[int, ...]) -> dict[str, Callable[[], None]]:

@@ -2,7 +2,7 @@
 # Caption handwritten digits with a ViT on two ranks and a GPT on one. Further flags are passed on.
 set -eu
 here=$(dirname "$0")
-export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}" GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-lo}"
 exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 "$here/pretrain_captioner.py" \
     --dist-train --dist-train-config "$here/../configs/dist-train.yaml" \
     --num-layers 2 --hidden-size 64 --num-attention-heads 4 --normalization RMSNorm \

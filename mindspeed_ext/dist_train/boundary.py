@@ -31,6 +31,11 @@ class Part(NamedTuple):
     box: tuple[slice, ...]
     shape: tuple[int, ...]
 
+    def of(self, tensors: Any) -> torch.Tensor:
+        """A view of this part, given a tensor for each leaf."""
+        tensor: torch.Tensor = tensors[self.leaf]
+        return tensor if tensor.shape == self.shape else tensor[self.box]
+
 
 class Plan(NamedTuple):
     #: For each peer that exchanges a header with this rank, the parts that travel with it.
@@ -110,11 +115,11 @@ class Sender(_End):
         header = Header(samples, tree, leaves)
         tensors = [value.tensor if isinstance(value, Output) else value for value in values]
         plan, wire = self._plan(header), self.wire
-        data: list[Any] = [t if t is None else t.detach().to(wire.device) for t in tensors]
+        data: list[Any] = [t if t is None else wire.take(t) for t in tensors]
         for peer, parts in plan.inline.items():
-            wire.send_envelope(message.encode(header), [data[p.leaf][p.box] for p in parts], peer)
+            wire.send_envelope(message.encode(header), [p.of(data) for p in parts], peer)
         for part in plan.forward:
-            wire.send(data[part.leaf][part.box], part.peer)
+            wire.send(part.of(data), part.peer)
         wire.end_batch()
         return Crossing(header, tensors, plan)
 
@@ -149,7 +154,7 @@ class Sender(_End):
                 if summed[number]:
                     sent.gradients[number].zero_()
         for part in sent.plan.backward:
-            place = sent.gradients[part.leaf][part.box]
+            place = part.of(sent.gradients)
             sent.expect(self.wire, part.peer, place, add=summed[part.leaf])
 
     def gradients(self, sent: Crossing, scale: float) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -162,7 +167,9 @@ class Sender(_End):
             # CP ranks that hold the same tensor add up their parameters' gradients.
             factor = scale if "cp" in leaf.split else scale / self.routes.source.cp
             gradient = gradient if factor == 1 else gradient.mul_(factor)
-            pairs.append((tensor, gradient.to(tensor.device)))
+            if gradient.device != tensor.device:
+                gradient = gradient.to(tensor.device)
+            pairs.append((tensor, gradient))
         return pairs
 
 
@@ -185,11 +192,11 @@ class Receiver(_End):
                 tensor.zero_()
         crossing = Crossing(header, tensors, plan)
         for part in plan.forward:
-            crossing.expect(wire, part.peer, tensors[part.leaf][part.box])
+            crossing.expect(wire, part.peer, part.of(tensors))
         for (_, envelope, start), parts in zip(envelopes, plan.inline.values(), strict=True):
             for part in parts:
                 data, start = unpack(envelope, start, part.shape, tensors[part.leaf].dtype)
-                tensors[part.leaf][part.box] = data
+                part.of(tensors).copy_(data)
         return crossing
 
     def value(self, received: Crossing) -> Any:

@@ -22,7 +22,8 @@ class Wire:
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.device = torch.empty(0, device="cuda").device
+        self._like = torch.empty(0, device="cuda")
+        self.device = self._like.device
         self._sending: deque[list[Any]] = deque([[]])
         #: By peer, the length of an envelope's first message: that of the longest so far.
         self._capacity: dict[int, int] = defaultdict(lambda: _FIRST_CAPACITY)
@@ -42,16 +43,25 @@ class Wire:
         self._sending.append([])
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return self._like.new_empty(shape, dtype=dtype)
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The data of `tensor`, on the device."""
+        tensor = tensor.detach()
+        return tensor if tensor.device == self.device else tensor.to(self.device)
 
     def send_envelope(self, header: bytes, tensors: list[torch.Tensor], peer: int) -> None:
         """One message, unless it is longer than any before it; then two."""
-        start, capacity = _aligned(_LENGTHS.size + len(header)), self._capacity[peer]
-        length = start + sum(_aligned(tensor.nbytes) for tensor in tensors)
-        envelope = _opening(header, length, max(length, capacity)).to(self.device, copy=True)
+        length, capacity = _aligned(_LENGTHS.size + len(header)), self._capacity[peer]
+        pieces = []
         for tensor in tensors:
-            part, start = unpack(envelope, start, tensor.shape, tensor.dtype)
-            part.copy_(tensor)
+            pieces.append(_bytes(tensor.contiguous()))
+            if gap := -tensor.nbytes % _ALIGNMENT:
+                pieces.append(self.empty([gap], torch.int8).zero_())
+            length += tensor.nbytes + gap
+        if length < capacity:
+            pieces.append(self.empty([capacity - length], torch.int8).zero_())
+        envelope = torch.cat([_opening(header, length, self.device), *pieces])
         if length <= capacity:
             self.send(envelope, peer)
             return
@@ -84,9 +94,10 @@ def unpack(
 
 
 @functools.lru_cache(maxsize=64)
-def _opening(header: bytes, length: int, size: int) -> torch.Tensor:
-    data = (_LENGTHS.pack(length, len(header)) + header).ljust(size, b"\0")
-    return torch.frombuffer(bytearray(data), dtype=torch.int8)
+def _opening(header: bytes, length: int, device: torch.device) -> torch.Tensor:
+    data = _LENGTHS.pack(length, len(header)) + header
+    padded = bytearray(data.ljust(_aligned(len(data)), b"\0"))
+    return torch.frombuffer(padded, dtype=torch.int8).to(device)
 
 
 def _aligned(size: int) -> int:
@@ -94,6 +105,6 @@ def _aligned(size: int) -> int:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype == torch.int8:
+    if tensor.dtype == torch.int8 and tensor.ndim == 1:
         return tensor
     return tensor.as_strided([tensor.numel()], [1]).view(torch.int8)

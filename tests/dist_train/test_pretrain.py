@@ -118,6 +118,21 @@ def test_distributed_optimizer_resumes_exactly(tmp_path, words, form):
     assert rest == whole
 
 
+def _folders(root, path):
+    from megatron.training import arguments
+
+    found = []
+    for flags in ("", "--finetune"):
+        sys.argv = f"x {BASE} --dist-train --mm-model {path} --load {root} {flags}".split()
+        found.append(arguments.validate_args(arguments.parse_args()).load)
+    return found
+
+
+def test_only_finetuning_reads_a_sub_model_that_no_record_vouches_for(tmp_path):
+    found = run_ranks(_folders, 1, tmp_path, configs.write(tmp_path, "gpt:1"), timeout=100)
+    assert found == [[str(tmp_path), str(tmp_path / "gpt")]]
+
+
 @pytest.mark.slow
 def test_shuffled_samples_meet_their_images_in_a_moe_backbone(tmp_path):
     flags = "--dataloader-type cyclic --moe-aux-loss-coeff 0 --moe-token-dispatcher-type alltoall"

@@ -94,12 +94,23 @@ def save(original: Callable[..., Any], iteration: int, *args: Any, **kwargs: Any
     "megatron.training.checkpointing.load_checkpoint", reason="Each sub-model loads on its own."
 )
 def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    here = state.require_session()
+    here, flags = state.require_session(), settings.get()
+    sharded = flags.use_distributed_optimizer and not here.model.forward_only
+    own = swapped(flags, world_size=len(here.ranks), use_distributed_optimizer=sharded)
     try:
-        with state.alone(), swapped(settings.get(), world_size=len(here.ranks)):
+        with state.alone(), own:
             return original(*args, **kwargs)
     except SystemExit as stop:
         if stop.code:
             raise
         # Megatron gives up with status 0, which would leave the other sub-models running.
-        raise here.model.error(f"cannot load {settings.get().load}; see its log") from stop
+        raise here.model.error(f"cannot load {flags.load}; see its log") from stop
+
+
+@PATCHES.wrap(
+    "megatron.training.checkpointing.read_metadata",
+    reason="A sub-model's own record may be ahead, and some loading reads it despite --ckpt-step.",
+)
+def finished_iteration(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    iteration = settings.get().ckpt_step
+    return (iteration, False) if iteration else original(*args, **kwargs)
