@@ -101,8 +101,10 @@ def resumed(folder, first, second, flags, only_second=""):
 
 
 def test_torch_dist_resumes_under_another_placement(tmp_path):
-    rng = "" if release.at_least("0.13") else "--no-load-rng"
-    rest, whole = resumed(tmp_path, "vit:2 gpt:1", "vit:1 gpt:2,pp2", "", rng)
+    newer = release.at_least("0.13")
+    flags = "--use-distributed-optimizer" + " --dist-ckpt-optim-fully-reshardable" * newer
+    rng = "" if newer else "--no-load-rng"
+    rest, whole = resumed(tmp_path, "vit:1 gpt:2", "vit:2 gpt:2,pp2", flags, rng)
     assert rest == pytest.approx(whole, rel=1e-5)
 
 

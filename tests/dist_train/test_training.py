@@ -44,7 +44,7 @@ class Stage(torch.nn.Module):
 
 
 class Run:
-    def __init__(self, path, per_token=False, **optimizer):
+    def __init__(self, path, per_token=False, fixed="", **optimizer):
         from megatron.core import distributed, parallel_state
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
         from megatron.core.transformer import TransformerConfig
@@ -65,6 +65,7 @@ class Run:
             finalize_model_grads_func=distributed.finalize_model_grads,
         )
         self.stage = Stage(config, own.name, parallel_state.get_pipeline_model_parallel_rank())
+        self.stage.requires_grad_(own.name != fixed)
         ddp = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         self.model = distributed.DistributedDataParallel(config, ddp, self.stage)
         if not own.forward_only:
@@ -188,6 +189,18 @@ def test_an_overflow_in_one_sub_model_skips_the_step_in_all(tmp_path):
     gradients, _ = one_process("a:1 b:1,<a", False)
     norm = pytest.approx(torch.cat(list(gradients.values())).norm().item(), rel=1e-2)
     assert first == second == [(False, 32, None), (False, 16, None), (True, 16, norm)]
+
+
+def _through_fixed_weights(path):
+    run = Run(path, fixed="b")
+    run.forward_backward()
+    return run.optimizer.step()[1]
+
+
+def test_gradients_pass_through_a_sub_model_whose_weights_are_fixed(tmp_path):
+    found = run_ranks(_through_fixed_weights, 2, configs.write(tmp_path, "a:1 b:1"), timeout=60)
+    gradients, _ = one_process("a:1 b:1,<a", False)
+    assert found == pytest.approx([gradients["a", 0].norm().item()] * 2)
 
 
 def _clip_differently(path):

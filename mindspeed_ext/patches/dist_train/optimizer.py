@@ -55,7 +55,6 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         optimizer = ChainedOptimizer([])
         optimizer.config, optimizer.step = config, lambda: (True, None, None)
         return optimizer
-    _check_shared(here, config)
     with state.alone():
         optimizer = original(*args, **kwargs)
     if type(optimizer) is not ChainedOptimizer or getattr(config, "dsa_indexer_clip_grad", None):
@@ -63,15 +62,16 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     for part in optimizer.chained_optimizers:
         if part.get_grad_stats_parallel_group() is None:  # the world
             part.get_grad_stats_parallel_group = lambda: here.group
-    _Joined(here, optimizer, config)
+    joined = _Joined(here, optimizer, config)
+    shared = {name: getattr(config, name) for name in _SHARED}
+    _check_shared(here.trained_group, shared | {"use of a loss scale": bool(joined.scalers)})
     return optimizer
 
 
-def _check_shared(here: state.Session, config: Any) -> None:
-    group, ours = here.trained_group, {name: getattr(config, name) for name in _SHARED}
+def _check_shared(group: Any, ours: dict[str, Any]) -> None:
     everyone: list[Any] = [None] * group.size()
     torch.distributed.all_gather_object(everyone, ours, group)
-    for name in _SHARED:
+    for name in ours:
         if len(values := {theirs[name] for theirs in everyone}) > 1:
             raise ConfigError(f"all sub-models' optimizers need the same {name}, not {values}.")
 
@@ -88,23 +88,23 @@ class _Joined:
     """Takes over the methods of one optimizer whose answers must hold for the whole job."""
 
     def __init__(self, here: state.Session, optimizer: Any, config: Any) -> None:
-        self.here, self.parts = here, optimizer.chained_optimizers
+        self.here, parts = here, optimizer.chained_optimizers
+        self.scalers = [scaler for part in parts if (scaler := getattr(part, "grad_scaler", None))]
         self.own_prepare, optimizer.prepare_grads = optimizer.prepare_grads, self.prepare_grads
         self.own_norm, optimizer.get_grad_norm = optimizer.get_grad_norm, self.get_grad_norm
         if config.log_num_zeros_in_grad:
             self.own_zeros, optimizer.count_zeros = optimizer.count_zeros, self.count_zeros
 
     def prepare_grads(self) -> bool:
-        scalers = [scaler for part in self.parts if (scaler := getattr(part, "grad_scaler", None))]
-        if not scalers:
+        if not self.scalers:
             return bool(self.own_prepare())
         with ExitStack() as undecided:
-            for scaler in scalers:
+            for scaler in self.scalers:
                 undecided.enter_context(swapped(scaler, update=lambda overflow: None))
             overflow = torch.tensor([float(self.own_prepare())], device="cuda")
         torch.distributed.all_reduce(overflow, group=self.here.trained_group)
         anywhere = overflow.item() > 0
-        for scaler in scalers:
+        for scaler in self.scalers:
             scaler.update(anywhere)
         return anywhere
 
