@@ -68,7 +68,7 @@ MOE = f"""
 @launch.needs_script
 def test_megatrons_loop_resumes_under_another_expert_order(tmp_path):
     def train(flags):
-        run_ranks(launch._run_script, 4, tmp_path, f"{launch.BASE} {MOE} {flags}".split())
+        run_ranks(launch.run_script, 4, tmp_path, f"{launch.BASE} {MOE} {flags}".split())
         return "".join((tmp_path / f"rank{rank}.log").read_text() for rank in range(4))
 
     whole = train("--expert-parallel-order ep-tp-dp-pp --save saved")

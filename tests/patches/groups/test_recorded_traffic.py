@@ -90,7 +90,7 @@ def test_the_worst_case_of_all_to_all_is_reached(padding):
 
 def loop_run(folder, argv):
     recorder = Recorder()
-    launch._run_script(folder, argv)
+    launch.run_script(folder, argv)
     return outcome(recorder)
 
 
