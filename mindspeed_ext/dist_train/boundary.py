@@ -116,8 +116,12 @@ class Sender(_End):
         tensors = [value.tensor if isinstance(value, Output) else value for value in values]
         plan, wire = self._plan(header), self.wire
         data: list[Any] = [t if t is None else wire.take(t) for t in tensors]
+        envelopes, encoded, before = {}, message.encode(header), None
         for peer, parts in plan.inline.items():
-            wire.send_envelope(message.encode(header), [p.of(data) for p in parts], peer)
+            if (contents := [part[1:] for part in parts]) != before:  # TP peers get the same
+                envelope, before = wire.envelope(encoded, [p.of(data) for p in parts]), contents
+            envelopes[peer] = envelope
+        wire.send_envelopes(envelopes)
         for part in plan.forward:
             wire.send(part.of(data), part.peer)
         wire.end_batch()
@@ -182,7 +186,7 @@ class Receiver(_End):
     def expect(self, samples: int) -> Crossing:
         """Read the headers, and start to receive the tensors."""
         wire = self.wire
-        envelopes = [wire.receive_envelope(peer) for peer in self.speakers]
+        envelopes = wire.receive_envelopes(self.speakers)
         header, plan = self._plan(samples, *(data for data, _, _ in envelopes))
         tensors: list[Any] = [
             leaf and wire.empty(leaf.shape, leaf.torch_dtype) for leaf in header.leaves

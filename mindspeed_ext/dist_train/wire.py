@@ -21,7 +21,9 @@ class Wire:
     """One rank's messages over one edge. Callers keep both ends to the same order."""
 
     def __init__(self, group: Any = None) -> None:
-        self.group = group
+        # The group's own methods, which spare `isend`'s checks. They take its ranks, and a tag.
+        self.group: Any = group or dist.group.WORLD
+        self._index = functools.cache(functools.partial(dist.get_group_rank, self.group))
         self._like = torch.empty(0, device="cuda")
         self.device = self._like.device
         self._sending: deque[list[Any]] = deque([[]])
@@ -29,11 +31,14 @@ class Wire:
         self._capacity: dict[int, int] = defaultdict(lambda: _FIRST_CAPACITY)
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self._sending[-1].append(dist.isend(_bytes(tensor.contiguous()), peer, self.group))
+        self._sending[-1].append(self.post(self.group.send, tensor.contiguous(), peer))
 
     def receive(self, tensor: torch.Tensor, peer: int) -> Any:
         """Start to fill `tensor`, which is contiguous; returns the work to wait for."""
-        return dist.irecv(_bytes(tensor), peer, self.group)
+        return self.post(self.group.recv, tensor, peer)
+
+    def post(self, operation: Any, tensor: torch.Tensor, peer: int) -> Any:
+        return operation([_bytes(tensor)], self._index(peer), 0)
 
     def end_batch(self, keep: int = _BATCHES_IN_FLIGHT) -> None:
         """Wait for all but the latest `keep` batches of sends, which frees their tensors."""
@@ -50,37 +55,45 @@ class Wire:
         tensor = tensor.detach()
         return tensor if tensor.device == self.device else tensor.to(self.device)
 
-    def send_envelope(self, header: bytes, tensors: list[torch.Tensor], peer: int) -> None:
-        """One message, unless it is longer than any before it; then two."""
-        length, capacity = _aligned(_LENGTHS.size + len(header)), self._capacity[peer]
-        pieces = []
+    def envelope(self, header: bytes, tensors: list[torch.Tensor]) -> torch.Tensor:
+        length, pieces = _aligned(_LENGTHS.size + len(header)), []
         for tensor in tensors:
             pieces.append(_bytes(tensor.contiguous()))
             if gap := -tensor.nbytes % _ALIGNMENT:
                 pieces.append(self.empty([gap], torch.int8).zero_())
             length += tensor.nbytes + gap
-        if length < capacity:
-            pieces.append(self.empty([capacity - length], torch.int8).zero_())
-        envelope = torch.cat([_opening(header, length, self.device), *pieces])
-        if length <= capacity:
-            self.send(envelope, peer)
-            return
-        self._capacity[peer] = length
-        self.send(envelope[:capacity], peer)
-        self.send(envelope[capacity:], peer)
+        return torch.cat([_opening(header, length, self.device), *pieces])
 
-    def receive_envelope(self, peer: int) -> tuple[bytes, torch.Tensor, int]:
-        """The header, the envelope, and where in it the first tensor starts."""
-        envelope = self.empty([self._capacity[peer]], torch.int8)
-        self.receive(envelope, peer).wait()
-        data = envelope.cpu().numpy()
+    def send_envelopes(self, envelopes: dict[int, torch.Tensor]) -> None:
+        """One message a peer. What is longer than any envelope before it follows in a second."""
+        rests = {}
+        for peer, envelope in envelopes.items():
+            length, capacity = envelope.numel(), self._capacity[peer]
+            if length > capacity:
+                self._capacity[peer] = length
+                envelope, rests[peer] = envelope[:capacity], envelope[capacity:]
+            elif length < capacity:
+                envelope = torch.nn.functional.pad(envelope, (0, capacity - length))
+            self.send(envelope, peer)
+        for peer, rest in rests.items():
+            self.send(rest, peer)
+
+    def receive_envelopes(self, peers: list[int]) -> list[tuple[bytes, torch.Tensor, int]]:
+        """From each peer: the header, the envelope, and where in it the first tensor starts."""
+        firsts = [self.empty([self._capacity[peer]], torch.int8) for peer in peers]
+        for work in list(map(self.receive, firsts, peers)):
+            work.wait()
+        return list(map(self._open, firsts, peers))
+
+    def _open(self, envelope: torch.Tensor, peer: int) -> tuple[bytes, torch.Tensor, int]:
+        data = envelope.numpy(force=True)
         length, header_length = _LENGTHS.unpack_from(data)
         if length > len(data):
             self._capacity[peer] = length
             rest = self.empty([length - len(data)], torch.int8)
             self.receive(rest, peer).wait()
             envelope = torch.cat([envelope, rest])
-            data = envelope.cpu().numpy()
+            data = envelope.numpy(force=True)
         end = _LENGTHS.size + header_length
         return data[_LENGTHS.size : end].tobytes(), envelope, _aligned(end)
 

@@ -1,7 +1,8 @@
 """Hold this process's sends and receives to the least that a backend may offer."""
 
 import torch
-import torch.distributed as dist
+
+from mindspeed_ext.dist_train.wire import Wire
 
 
 class _Done:
@@ -10,15 +11,17 @@ class _Done:
 
 
 def make_strict():
-    """Each call blocks until its peer has made the matching one, and takes no tag."""
+    """Each call blocks until its peer has made the matching one, and has no tag of its own."""
+    post = Wire.post
 
-    def strict(post):
-        def blocking(tensor, peer, group):
-            assert tensor.dtype == torch.int8 and tensor.is_contiguous() and tensor.numel()
-            assert isinstance(peer, int)
-            post(tensor, peer, group).wait()  # gloo sends only once the receive is posted
-            return _Done()
+    def blocking(wire, operation, tensor, peer):
+        def checked(tensors, rank, tag):
+            (data,) = tensors
+            assert data.dtype == torch.int8 and data.is_contiguous() and data.numel()
+            assert tag == 0
+            return operation(tensors, rank, tag)
 
-        return blocking
+        post(wire, checked, tensor, peer).wait()  # gloo sends only once the receive is posted
+        return _Done()
 
-    dist.isend, dist.irecv = strict(dist.isend), strict(dist.irecv)
+    Wire.post = blocking
