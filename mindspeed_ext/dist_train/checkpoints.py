@@ -16,6 +16,12 @@ def folder(root: str | Path, name: str, iteration: int) -> Path:
     return Path(root, name, f"iter_{iteration:07d}")
 
 
+def own_records(root: str | Path, config: Config) -> dict[str, str]:
+    """What each sub-model's own tracker says: an iteration, or "release" for converted weights."""
+    trackers = {model.name: Path(root, model.name, TRACKER) for model in config.models}
+    return {name: path.read_text().strip() for name, path in trackers.items() if path.is_file()}
+
+
 def finished(root: str | Path, config: Config, iteration: int | None = None) -> int | None:
     """`iteration`, or else the last finished one, having checked that every sub-model has it."""
     tracker = Path(root, TRACKER)

@@ -99,6 +99,10 @@ def _whole(least: int) -> Callable[[Node], int]:
     return whole
 
 
+def _size_or_none(node: Node) -> int | None:
+    return None if kind(node) == "null" else _whole(1)(node)
+
+
 def _switch(node: Node) -> bool:
     if kind(node) != "bool" or node.value.lower() not in SafeLoader.bool_values:
         raise _Expected("true or false")
@@ -136,13 +140,21 @@ _ARGS: dict[str, Callable[[Node], Any]] = {
             "hidden_size",
             "ffn_hidden_size",
             "num_attention_heads",
-            "num_query_groups",
             "kv_channels",
             "seq_length",
             "max_position_embeddings",
-            "num_experts",
         ),
         _whole(1),
+    ),
+    **dict.fromkeys(
+        (
+            "num_query_groups",
+            "num_experts",
+            "moe_ffn_hidden_size",
+            "decoder_first_pipeline_num_layers",
+            "decoder_last_pipeline_num_layers",
+        ),
+        _size_or_none,
     ),
     "sequence_parallel": _switch,
 }

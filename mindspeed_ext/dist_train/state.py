@@ -24,6 +24,7 @@ class Session:
     pipeline: Any
     #: What the current microbatch received, during its forward step.
     inputs: dict[str, Any] = field(default_factory=dict)
+    has_stepped: bool = False
 
     @property
     def model(self) -> SubModel:

@@ -50,8 +50,9 @@ def _error(actual: float | torch.Tensor, expected: float | torch.Tensor) -> floa
 
 def _norm_errors(expected: Step, steps: list[Step]) -> Iterator[tuple[float, str]]:
     for rank, step in enumerate(steps):
-        if step.norm is not None and expected.norm is not None:
-            yield _error(step.norm, expected.norm), f"rank {rank}"
+        frozen = step.norm is None and not any(piece.data.any() for piece in step.gradients)
+        if expected.norm is not None and not frozen:
+            yield _error(step.norm or math.nan, expected.norm), f"rank {rank}"
 
 
 def _loss_errors(expected: Step, steps: list[Step]) -> Iterator[tuple[float, str]]:

@@ -34,6 +34,7 @@ def failures(folder, words, train=_train, **fields):
         pytest.param("vit:2 gpt:2,pp2", SHARDED, marks=pytest.mark.lane),
         ("vit:2,tp2 gpt:2,ep2", SP | MOE),
         ("vit:2,pp2 gpt:2", OVERLAPPED),
+        ("vit:1 gpt:2", {"model": MOE["model"] | {"moe_z_loss_coeff": 0.1}}),
         ("vit:1 audio:1,frozen gpt:2,<vit+audio", PER_TOKEN),
     ],
 )

@@ -110,7 +110,7 @@ def test_torch_dist_resumes_under_another_placement(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("words", "form"), [("vit:1,frozen gpt:2", "torch_dist"), ("vit:2 gpt:1", "torch")]
+    ("words", "form"), [("vit:1,frozen gpt:2", "torch_dist"), ("vit:2 gpt:2", "torch")]
 )
 def test_distributed_optimizer_resumes_exactly(tmp_path, words, form):
     flags = f"--ckpt-format {form} --use-distributed-optimizer --bf16 --timing-log-level 2"
@@ -133,6 +133,43 @@ def _folders(root, path):
 def test_only_finetuning_reads_a_sub_model_that_no_record_vouches_for(tmp_path):
     found = run_ranks(_folders, 1, tmp_path, configs.write(tmp_path, "gpt:1"), timeout=100)
     assert found == [[str(tmp_path), str(tmp_path / "gpt")]]
+
+
+def test_converted_weights_are_read_and_a_frozen_sub_model_must_have_them(tmp_path):
+    (tmp_path / "gpt").mkdir()
+    (tmp_path / "gpt" / "latest_checkpointed_iteration.txt").write_text("release\n")
+    found = run_ranks(_folders, 2, tmp_path, configs.write(tmp_path, "vit:1 gpt:1"), timeout=100)
+    assert found[1] == [str(tmp_path / "gpt")] * 2
+    with pytest.raises(RankError, match=r"'vit'.*frozen, and .*vit holds no checkpoint"):
+        run_ranks(_folders, 2, tmp_path, configs.write(tmp_path, "vit:1,frozen gpt:1"), timeout=100)
+
+
+def _set_up(argv):
+    import torch
+    from megatron.core import parallel_state
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
+    from megatron.training import arguments, initialize
+
+    from mindspeed_ext.errors import ConfigError
+
+    sys.argv = ["x", *BASE.split(), *argv]
+    config = arguments.core_transformer_config_from_args(
+        arguments.validate_args(arguments.parse_args())
+    )
+    parallel_state.initialize_model_parallel()
+    initialize._set_random_seed(5)
+    with pytest.raises(ConfigError, match="need the same seq_length"):
+        BlendedMegatronDatasetBuilder.build(None)
+    return config.num_moe_experts, config.num_query_groups, torch.initial_seed()
+
+
+def test_sub_models_get_their_own_experts_query_groups_and_seeds(tmp_path):
+    vit = {"args": {"num_experts": None, "num_query_groups": 2, "seq_length": 8}}
+    argv = ["--num-experts", "2", "--moe-ffn-hidden-size", "16", "--dist-train", "--dist-train-config"]
+    found = run_ranks(_set_up, 2, [*argv, configs.write(tmp_path, "vit:1 gpt:1", vit=vit)])
+    assert found == [(None, 2, 5), (2, 4, 100_005)]
 
 
 @pytest.mark.slow
@@ -175,6 +212,11 @@ def test_every_rank_refuses_what_one_sub_model_cannot_do(tmp_path):
             "vit:1 gpt:2,pp2",
             "--num-layers-per-virtual-pipeline-stage 1",
             "support --num-layers-per",
+        ),
+        (
+            "vit:1 gpt:2,pp2",
+            "--num-layers 4 --decoder-first-pipeline-num-layers 1",
+            r"models\.json:\d+.*'vit'",
         ),
         ("vit:2 gpt:1", "--async-save", "support --async-save"),
         ("vit:2 gpt:1", "--optimization-level 1", "needs --optimization-level 2"),

@@ -256,3 +256,15 @@ def _lose_a_rank(path):
 def test_the_survivor_of_a_killed_rank_raises(tmp_path):
     with pytest.raises(RankError, match=r"(?s)rank 1: .*RuntimeError.*(closed|reset)"):
         run_ranks(_lose_a_rank, 2, configs.write(tmp_path, "a:1 b:1"), timeout=100)
+
+
+def _differing_loss_scaling(path):
+    from mindspeed_ext.errors import ConfigError
+
+    run = Run(path, per_token=dist.get_rank() == 2)
+    with pytest.raises(ConfigError, match="need the same calculate_per_token_loss"):
+        run.forward_backward()
+
+
+def test_sub_models_that_scale_the_loss_differently_are_refused_on_every_rank(tmp_path):
+    run_ranks(_differing_loss_scaling, 3, configs.write(tmp_path, "a:1,frozen b:1 c:1"), timeout=60)

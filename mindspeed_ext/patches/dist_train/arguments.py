@@ -44,7 +44,9 @@ _UNSUPPORTED = (
     "use_checkpoint_args",
     "ckpt_convert_format",
     "moe_use_upcycling",
+    "log_progress",
 )
+_FOLDERS = ("save", "load", "pretrained_checkpoint", "dataloader_save")
 _CHOICES = {"optimizer": ("adam", "sgd"), "ckpt_format": ("torch", "torch_dist")}
 
 
@@ -75,6 +77,8 @@ def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     order=1,
 )
 def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
+    from megatron.training.arguments import core_transformer_config_from_args
+
     given = bind(original, positional, keywords).arguments
     args, defaults = given["args"], given["defaults"]
     config = flags.read(args)
@@ -90,6 +94,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
         vars(trial).update(changes[model.name])
         with model.blamed(AssertionError, ValueError, RuntimeError), redirect_stdout(io.StringIO()):
             original(trial, defaults)
+            core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
         groups.say(_notes(config, args))
     vars(args).update(changes[config.at(args.rank).name])
@@ -108,6 +113,10 @@ def _refuse_unsupported(args: Namespace) -> None:
 
 def _changes(placement: Placement, model: SubModel, args: Namespace) -> dict[str, Any]:
     changes = {"world_size": model.world_size, **model.degrees, **model.args}
+    if "num_query_groups" in model.args:  # Megatron reads it only under this flag
+        changes["group_query_attention"] = model.args["num_query_groups"] is not None
+    if not changes.get("num_experts", args.num_experts):
+        changes["moe_ffn_hidden_size"] = None
     for name in ("micro_batch_size", "eval_micro_batch_size"):
         if size := getattr(args, name, None):
             changes[name] = placement.micro_batch_size(model, size, flag(name))
@@ -120,12 +129,19 @@ def _changes(placement: Placement, model: SubModel, args: Namespace) -> dict[str
 
 
 def _folders(config: Config, model: SubModel, args: Namespace) -> dict[str, Any]:
-    names = (name for name in ("save", "load", "pretrained_checkpoint") if getattr(args, name))
+    names = (name for name in _FOLDERS if getattr(args, name, None))
     changes: dict[str, Any] = {n: os.path.join(getattr(args, n), model.name) for n in names}
-    if args.load and not args.finetune:
+    if not args.load:
+        return changes
+    own = checkpoints.own_records(args.load, config)
+    if not args.finetune:
         changes["ckpt_step"] = checkpoints.finished(args.load, config, args.ckpt_step)
-        if changes["ckpt_step"] is None:
-            changes["load"] = args.load  # where Megatron finds nothing, whatever a part has saved
+        if changes["ckpt_step"] is not None:
+            return changes
+        if "release" not in own.values():
+            return changes | {"load": args.load}  # where Megatron finds nothing: a first run
+    if own and model.name not in own and model.forward_only:
+        raise model.error(f"it is frozen, and {changes['load']} holds no checkpoint")
     return changes
 
 
@@ -133,6 +149,9 @@ def _notes(config: Config, args: Namespace) -> list[str]:
     notes = []
     if replaced := [flag(name) for name in DEGREES if getattr(args, name) not in (None, 1)]:
         notes.append(f"{config.path} takes the place of {', '.join(replaced)}.")
+    if args.load and (own := checkpoints.own_records(args.load, config)):
+        absent = [model.name for model in config.models if model.name not in own]
+        notes += [f"{args.load} holds no checkpoint of '{name}'." for name in absent]
     if overlaps := [flag(name) for name in OVERLAPS[:2] if getattr(args, name)]:
         notes.append(f"Only the sub-model '{config.last.name}' uses {' and '.join(overlaps)}.")
     return notes

@@ -64,16 +64,17 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
             part.get_grad_stats_parallel_group = lambda: here.group
     joined = _Joined(here, optimizer, config)
     shared = {name: getattr(config, name) for name in _SHARED}
-    _check_shared(here.trained_group, shared | {"use of a loss scale": bool(joined.scalers)})
+    check_shared(here.trained_group, shared | {"use of a loss scale": bool(joined.scalers)})
     return optimizer
 
 
-def _check_shared(group: Any, ours: dict[str, Any]) -> None:
-    everyone: list[Any] = [None] * group.size()
+def check_shared(group: Any, ours: dict[str, Any]) -> None:
+    """Refuse, on every rank of `group`, a setting that differs among those that give it."""
+    everyone: list[Any] = [None] * torch.distributed.get_world_size(group)
     torch.distributed.all_gather_object(everyone, ours, group)
-    for name in ours:
-        if len(values := {theirs[name] for theirs in everyone}) > 1:
-            raise ConfigError(f"all sub-models' optimizers need the same {name}, not {values}.")
+    for name in sorted(set().union(*everyone)):
+        if len(values := {theirs[name] for theirs in everyone if name in theirs}) > 1:
+            raise ConfigError(f"all sub-models that train need the same {name}, not {values}.")
 
 
 def total(here: state.Session, value: Any, group: Any) -> float:

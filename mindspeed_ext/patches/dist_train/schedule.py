@@ -9,6 +9,7 @@ import torch
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
+from mindspeed_ext.patches.dist_train.optimizer import check_shared
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -56,6 +57,10 @@ def forward_backward(
     work = _Work(here, forward_step_func, _only(data_iterator), _only(model), num_microbatches)
     work.collect, work.starts_anew = collect_non_loss_data, first_val_step is not False
     config = work.config
+    if not here.has_stepped:
+        here.has_stepped = True
+        scaling = {"calculate_per_token_loss": config.calculate_per_token_loss}
+        check_shared(None, {} if here.model.forward_only else scaling)
     trains = not (forward_only or here.model.forward_only)
     step = Step(
         num_microbatches,

@@ -114,3 +114,26 @@ def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def finished_iteration(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     iteration = settings.get().ckpt_step
     return (iteration, False) if iteration else original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.training.initialize._set_random_seed",
+    reason="Sub-models of one shape would start from the same weights, and drop alike.",
+)
+def own_seed(original: Callable[..., Any], seed_: int, *args: Any, **kwargs: Any) -> Any:
+    offset = 100_000 * state.require_session().model.model_index
+    return original(seed_ + offset if seed_ and seed_ > 0 else seed_, *args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.datasets.blended_megatron_dataset_builder.BlendedMegatronDatasetBuilder.build",
+    reason="It cuts samples by sequence length, and only rank 0 writes their index.",
+)
+def one_sequence_length(original: Callable[..., Any], self: Any) -> Any:
+    config = state.require_config()
+    if len({model.args.get("seq_length") for model in config.models}) > 1:
+        raise ConfigError(
+            f"{config.path}: sub-models that read Megatron's datasets need the same seq_length, "
+            "or their samples differ. Set --seq-length alone."
+        )
+    return original(self)
