@@ -22,8 +22,8 @@ class Wire:
 
     def __init__(self, group: Any = None) -> None:
         # The group's own methods, which spare `isend`'s checks. They take its ranks, and a tag.
-        self.group: Any = group or dist.group.WORLD
-        self._index = functools.cache(functools.partial(dist.get_group_rank, self.group))
+        self.group: Any = dist.group.WORLD if group is None else group
+        self._index = functools.cache(lambda peer: dist.get_group_rank(self.group, peer))
         self._like = torch.empty(0, device="cuda")
         self.device = self._like.device
         self._sending: deque[list[Any]] = deque([[]])
