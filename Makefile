@@ -16,6 +16,7 @@ VENV := .venv$(if $(filter-out 0.21.0,$(MEGATRON)),-$(MEGATRON))
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(VENV)
 READY := $(VENV)/.ready
 TEST_READY := $(READY) $(if $(TORCH_NPU),$(VENV)/torch_npu_wheel/.ready)
+PYTEST := $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
@@ -30,13 +31,13 @@ demo-dist-train: $(READY)
 	sh examples/dist_train.sh
 
 test: $(TEST_READY)
-	$(VENV)/bin/pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(TEST_READY)
-	$(VENV)/bin/pytest -q -m slow
+	$(PYTEST) -m slow
 
 test-lane: $(TEST_READY)
-	$(VENV)/bin/pytest -q -m "lane and not slow"
+	$(PYTEST) -m "lane and not slow"
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

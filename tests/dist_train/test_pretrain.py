@@ -147,9 +147,7 @@ def test_converted_weights_are_read_and_a_frozen_sub_model_must_have_them(tmp_pa
 def _set_up(argv):
     import torch
     from megatron.core import parallel_state
-    from megatron.core.datasets.blended_megatron_dataset_builder import (
-        BlendedMegatronDatasetBuilder,
-    )
+    from megatron.core.datasets import blended_megatron_dataset_builder as builder
     from megatron.training import arguments, initialize
 
     from mindspeed_ext.errors import ConfigError
@@ -161,13 +159,20 @@ def _set_up(argv):
     parallel_state.initialize_model_parallel()
     initialize._set_random_seed(5)
     with pytest.raises(ConfigError, match="need the same seq_length"):
-        BlendedMegatronDatasetBuilder.build(None)
+        builder.BlendedMegatronDatasetBuilder.build(None)
     return config.num_moe_experts, config.num_query_groups, torch.initial_seed()
 
 
 def test_sub_models_get_their_own_experts_query_groups_and_seeds(tmp_path):
     vit = {"args": {"num_experts": None, "num_query_groups": 2, "seq_length": 8}}
-    argv = ["--num-experts", "2", "--moe-ffn-hidden-size", "16", "--dist-train", "--dist-train-config"]
+    argv = [
+        "--num-experts",
+        "2",
+        "--moe-ffn-hidden-size",
+        "16",
+        "--dist-train",
+        "--dist-train-config",
+    ]
     found = run_ranks(_set_up, 2, [*argv, configs.write(tmp_path, "vit:1 gpt:1", vit=vit)])
     assert found == [(None, 2, 5), (2, 4, 100_005)]
 

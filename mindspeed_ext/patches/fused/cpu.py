@@ -1,6 +1,8 @@
 """Two costs that only a CPU pays: page faults, and emulated half-precision products."""
 
 import ctypes
+import functools
+import mmap
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,8 @@ from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_MADV_HUGEPAGE = 14  # from Linux's mman.h
+_HUGE_PAGE_BYTES = 1 << 30
 
 
 @PATCHES.wrap(
@@ -20,10 +24,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 )
 def keep_freed_memory(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _tune_heap()
     original(*args, **kwargs)
+
+
+@functools.cache
+def _tune_heap() -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # Grow the heap by untouched address space, and ask for huge pages there. Later tensors are
+    # cut from it, and products that stride across them miss the TLB far less often.
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(_HUGE_PAGE_BYTES)):
+        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(_HUGE_PAGE_BYTES), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 @PATCHES.wrap(
