@@ -1,9 +1,11 @@
 """The import line: importing this module installs every feature."""
 
+import difflib
 from argparse import Namespace
 from typing import Any
 
 from mindspeed_ext import device
+from mindspeed_ext.errors import ConfigError
 
 device.current()  # before anything imports torch
 
@@ -20,6 +22,11 @@ _runner.install(_runner.defaults())
 def configure(**flags: Any) -> None:
     """Set flags, by their argument names, in a program that does not use Megatron's parser.
 
-    Flags that are not given return to their defaults.
+    Flags that are not given return to their defaults. Megatron's arguments may be given too,
+    for the features that read them.
     """
-    _runner.adopt(Namespace(**{**vars(_runner.defaults()), **flags}))
+    ours = vars(_runner.defaults())
+    for name in flags.keys() - ours.keys():
+        if close := difflib.get_close_matches(name, ours, n=1, cutoff=0.9):
+            raise ConfigError(f"there is no flag {name}; did you mean {close[0]}?")
+    _runner.adopt(Namespace(**{**ours, **flags}))

@@ -109,12 +109,19 @@ def test_another_package_adds_a_feature(tmp_path):
     assert "ConfigError: --volume goes to 11" in result.stderr
 
 
-def configure_level(level):
-    from mindspeed_ext.megatron_adaptor import configure
+def configure(flags):
+    from mindspeed_ext import megatron_adaptor
 
-    configure(optimization_level=level)
+    megatron_adaptor.configure(**flags)
 
 
-def test_configure_validates():
-    with pytest.raises(RankError, match="--optimization-level is 5, not 0, 1 or 2"):
-        run_ranks(configure_level, 1, 5)
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"optimization_level": 5}, "--optimization-level is 5, not 0, 1 or 2"),
+        ({"optimisation_level": 0}, "did you mean optimization_level"),
+    ],
+)
+def test_configure_validates(flags, message):
+    with pytest.raises(RankError, match=message):
+        run_ranks(configure, 1, flags)
