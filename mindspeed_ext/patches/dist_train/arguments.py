@@ -47,6 +47,8 @@ _UNSUPPORTED = (
     "log_progress",
 )
 _FOLDERS = ("save", "load", "pretrained_checkpoint", "dataloader_save")
+#: How Megatron's checks fail.
+_REFUSALS = (AssertionError, ValueError, RuntimeError, ZeroDivisionError)
 _CHOICES = {"optimizer": ("adam", "sgd"), "ckpt_format": ("torch", "torch_dist")}
 
 
@@ -92,7 +94,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
     for model in config.models:
         trial = copy.deepcopy(args)
         vars(trial).update(changes[model.name])
-        with model.blamed(AssertionError, ValueError, RuntimeError), redirect_stdout(io.StringIO()):
+        with model.blamed(*_REFUSALS), redirect_stdout(io.StringIO()):
             original(trial, defaults)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
