@@ -5,7 +5,9 @@ from importlib.metadata import entry_points
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.ascend import Ascend
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.features.checkpoints import Checkpoints
 from mindspeed_ext.features.compatibility import Compatibility
+from mindspeed_ext.features.context_parallel import ContextParallel
 from mindspeed_ext.features.dist_train import DistTrain
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.flash_attention import FlashAttention
@@ -18,6 +20,9 @@ from mindspeed_ext.features.fused_rope import FusedRope
 from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
 from mindspeed_ext.features.hccl_buffers import HcclBuffers
 from mindspeed_ext.features.hccl_options import HcclOptions
+from mindspeed_ext.features.high_availability import HighAvailability
+from mindspeed_ext.features.sharded_optimizer import ShardedOptimizer
+from mindspeed_ext.features.tensor_parallel_2d import TensorParallel2D
 
 ENTRY_POINT_GROUP = "mindspeed_ext.features"
 
@@ -32,10 +37,15 @@ BUILT_IN: list[type[Feature]] = [
     FusedLoss,
     FusedAdamW,
     CpuTuning,
+    ContextParallel,
+    TensorParallel2D,
     ExpertGroups,
     HcclOptions,
     HcclBuffers,
+    ShardedOptimizer,
+    Checkpoints,
     DistTrain,
+    HighAvailability,
 ]
 
 

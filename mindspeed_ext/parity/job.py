@@ -19,6 +19,10 @@ class Job:
     layout: dict[str, Any] = field(default_factory=dict)
     #: `DistributedDataParallelConfig` fields, `use_distributed_optimizer` among them.
     ddp: dict[str, Any] = field(default_factory=dict)
+    #: `OptimizerConfig` fields that define the update; the one-process run shares them.
+    update: dict[str, Any] = field(default_factory=dict)
+    #: `OptimizerConfig` fields that must not change the result, such as offloading.
+    optimizer: dict[str, Any] = field(default_factory=dict)
     #: Our flags, by argument name.
     flags: dict[str, Any] = field(default_factory=dict)
     order: str = "tp-cp-ep-dp-pp"
@@ -33,6 +37,7 @@ class Job:
         return Job(
             model=self.model,
             gpt=self.gpt,
+            update=self.update,
             layout={"gradient_accumulation_fusion": False},
             flags={"optimization_level": 0},
             steps=self.steps,

@@ -17,7 +17,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 
-from mindspeed_ext.parity import model
+from mindspeed_ext.parity import batch, model
 from mindspeed_ext.parity.job import Job, Step
 
 _DEGREES = (
@@ -67,7 +67,7 @@ class Trainer:
         return config, model.build_chunks(self.job, config)
 
     def _optimizer_config(self) -> Any:
-        return OptimizerConfig(
+        fields = dict(
             lr=self.learning_rate,
             weight_decay=0.1,
             adam_eps=1e-4,  # at the default, rounding in near-zero gradients decides the update
@@ -76,6 +76,7 @@ class Trainer:
             params_dtype=self.config.params_dtype,
             use_distributed_optimizer=self.ddp_config.use_distributed_optimizer,
         )
+        return OptimizerConfig(**fields | self.job.update | self.job.optimizer)
 
     def step(self, number: int) -> Step:
         """Train on global batch `number`, and record all that is compared."""
@@ -118,14 +119,7 @@ class Trainer:
     ) -> tuple[torch.Tensor, Callable[..., Any]]:
         job, index = self.job, next(indices)
         text = self.sample(torch.Generator().manual_seed(step * job.microbatches + index)).cuda()
-        tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
-        positions = torch.arange(job.seq_length, device=text.device).expand_as(tokens)
-
-        def reduce(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
-            loss = losses.float().mean()
-            return loss, {"index": index, "loss": loss.item()}
-
-        return chunk(tokens, positions, None, labels=labels), reduce
+        return batch.forward(job, chunk, text, index)
 
     def _gather_gradient_shards(self) -> None:
         """Under the distributed optimizer a rank holds the sum only for its own shard."""

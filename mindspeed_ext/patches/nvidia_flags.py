@@ -90,8 +90,6 @@ def refuse_unavailable(args: Namespace) -> None:
             refused.append(f"--transformer-impl {args.transformer_impl} needs transformer_engine")
         if "moe_act" in (args.recompute_modules or ()):
             refused.append("--recompute-modules moe_act needs transformer_engine on CUDA")
-        if args.context_parallel_size > 1:
-            refused.append("--context-parallel-size above 1 needs transformer_engine on CUDA")
     if here != "cuda":
         refused += [
             f"{flag} needs CUDA" for name, flag in _NEED_CUDA.items() if _is_set(args, name)

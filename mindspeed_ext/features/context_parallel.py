@@ -1,0 +1,7 @@
+"""Attention over a sequence that is split among ranks."""
+
+from mindspeed_ext.features.base import Feature
+
+
+class ContextParallel(Feature):
+    name = "context-parallel"
