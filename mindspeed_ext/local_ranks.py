@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 from mindspeed_ext import device
 
 T = TypeVar("T")
+#: More modules for the process that ranks are forked from. Missing ones are left out.
+PRELOAD: list[str] = []
 _to_parent: Connection | None = None
 
 
@@ -56,7 +58,9 @@ def run_ranks(
     Ranks are forked from one process that has imported Megatron, so only the first call is slow.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mindspeed_ext.parity.trainer"])
+    context.set_forkserver_preload(
+        ["mindspeed_ext.megatron_adaptor", *PRELOAD, "mindspeed_ext.parity.preload"]
+    )
     pipes = [context.Pipe(duplex=False) for _ in range(world_size)]
     with tempfile.TemporaryDirectory() as folder:
         shared = pickle.dumps((fn, args)), Path(folder, "store").as_uri(), dict(os.environ)

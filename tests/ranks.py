@@ -1,9 +1,16 @@
 """Real ranks for tests, and the parity check built on them."""
 
-from mindspeed_ext.local_ranks import RankError, run_ranks
+from mindspeed_ext.local_ranks import PRELOAD, RankError, run_ranks
 
 __all__ = ["RankError", "parity_report", "run_ranks"]
 
+PRELOAD += [
+    "pytest",
+    "hypothesis.strategies",
+    "megatron.training.training",
+    "megatron.core.tokenizers.text",
+    "megatron.training.datasets.providers",
+]
 _oracles = {}
 
 
