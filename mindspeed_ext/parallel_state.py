@@ -1,4 +1,4 @@
-"""Expert groups under MindSpeed's names. Every answer comes from Megatron's own state."""
+"""Process groups under MindSpeed's names. No answer is kept, so none outlives its group."""
 
 import os
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from megatron.core import parallel_state as megatron
 
 from mindspeed_ext.patches.groups import regenerate, state
+from mindspeed_ext.patches.groups.getters import *  # noqa: F403
 
 FIRST_STAGE, MIDDLE_STAGE, LAST_STAGE = range(3)
 

@@ -79,6 +79,7 @@ def _add_megatron_flags(parser: ArgumentParser) -> None:
     for name in (*layout_flags.SIZES, *layout_flags.OTHER_AXES, *layout_flags.WEIGHT_SHARDS):
         add(flag(name), type=int, metavar="N")
     add("--hierarchical-context-parallel-sizes", type=int, nargs="+", metavar="N")
+    add("--cp-comm-type", nargs="+", metavar="X")
     add("--use-tp-pp-dp-mapping", action="store_true")
     add("--nccl-communicator-config-path", metavar="FILE")
     add("--ckpt-format", metavar="X")
@@ -89,7 +90,5 @@ def _add_megatron_flags(parser: ArgumentParser) -> None:
             add(flag(f"no_{name}"), dest=name, action="store_false")
         elif default is False:
             add(flag(name), action="store_true")
-        elif isinstance(default, tuple):
-            add(flag(name), nargs="+", metavar="X")
         else:
             add(flag(name), type=type(default), choices=_CHOICES.get(name), metavar="X")

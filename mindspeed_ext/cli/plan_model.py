@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_ext.hccl import buffers, keys
 from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.names import INHERITS, LONE_GROUPS
 from mindspeed_ext.hccl.traffic import communicating_groups
 from mindspeed_ext.parallel import flags, summary
 from mindspeed_ext.parallel.grid import Family
@@ -87,6 +88,7 @@ def build(
     """A sub-model brings its own layout and options."""
     layout = layout or flags.layout_from(vars(args), args.world_size)
     flags.check_job(layout, args)
+    flags.check_shapes(layout, args)
     config = Config.from_args(args).sized_for(layout)
     for name, own in (own_options or {}).items():
         config = config.with_options(name, own)
@@ -109,7 +111,7 @@ def build(
 
 
 def _notes(layout: Layout, config: Config) -> list[str]:
-    notes = config.notes(layout.families, "npu")
+    notes = flags.notes(layout) + config.notes({*layout.families, *LONE_GROUPS, *INHERITS}, "npu")
     if config.job.num_experts and not config.job.moe_token_dispatcher_type:
         notes.append(
             "The default of --moe-token-dispatcher-type depends on the Megatron release, "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from math import isfinite
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.schemes import flag as flag
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,6 @@ class Job:
     pipeline_model_parallel_layout: str = ""
     decoder_first_pipeline_num_layers: int = 0
     decoder_last_pipeline_num_layers: int = 0
-    cp_comm_type: tuple[str, ...] = ("p2p",)
     num_experts: int = 0
     moe_router_topk: int = 2
     moe_router_dtype: str = ""
@@ -96,7 +96,3 @@ class Job:
     def dispatches_by(self, *kinds: str) -> bool:
         """Whether the token dispatcher may be one of `kinds`."""
         return self.moe_token_dispatcher_type in ("", *kinds)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

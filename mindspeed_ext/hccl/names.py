@@ -16,10 +16,11 @@ MEGATRON_GROUPS = (
     *("gtp_remat", "gtp_remat_dp", "gtp_remat_dp_cp"),
     *("expt_gtp_remat", "ep_gtp_remat_dp", "tp_ep_gtp_remat_pp"),
 )
-#: Groups that only MindSpeed's features make. Its launch scripts name them, used or not.
+#: MindSpeed's further groups. Its launch scripts name them, used or not; we make all but the first.
 MINDSPEED_GROUPS = (
     *("pp_new_stream", "cp2", "cp_ulysses", "cp_ring", "cp_ring_intra", "cp_ring_intra_overlap"),
     *("nd1_dim1", "nd1_dim2", "nd2_dim1", "nd2_dim2", "ag_x_sd_rcv_overlap", "ag_y_sd_rcv_overlap"),
+    *("tp_y_cp", "tp_y_cp_overlap"),
 )
 #: From 0.19, Megatron makes these in every job. Without GTP, the first two have one rank, and the
 #: third takes over the ranks and the work of another group, whose options it inherits.

@@ -12,6 +12,10 @@ from mindspeed_ext.parallel.layout import WORLD, Layout
 _FP32, _INT64 = 4, 8
 _CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its optimizer state
 _TENSORS_PER_LAYER, _TENSORS_PER_EXPERT = 12, 4
+_CONTEXT_GROUPS = (
+    *("cp", "hcp", "cp2", "cp_ulysses", "cp_ring", "cp_ring_intra", "cp_ring_intra_overlap"),
+    *("tp_y_cp", "tp_y_cp_overlap"),
+)
 
 
 def communicating_groups(layout: Layout, job: Job) -> set[str]:
@@ -59,8 +63,7 @@ class Traffic:
             WORLD: self._world,
             "tp": self._tensor_parallel,
             "pp": self._pipeline,
-            "cp": self._context_parallel,
-            "hcp": self._context_parallel,
+            **dict.fromkeys(_CONTEXT_GROUPS, self._context_parallel),
             "embd": self._embedding * _FP32,
             "dp_cp": dense,
             "intra_dp_cp": dense,
@@ -119,7 +122,7 @@ class Traffic:
         all_to_all = job.query_width + 2 * job.key_width
         widths = {"p2p": ring, "a2a": all_to_all, "a2a+p2p": max(ring, all_to_all)}
         gather = 2 * job.key_width * layout.cp
-        width = max(widths.get(kind, gather) for kind in job.cp_comm_type)
+        width = max(widths.get(kind, gather) for kind in layout.context.kinds)
         return self._tokens * width / layout.tp * job.activation_bytes
 
     @property

@@ -6,6 +6,11 @@ from math import isqrt, prod
 from mindspeed_ext.errors import ConfigError
 
 
+def require_positive(name: str, size: object) -> None:
+    if not isinstance(size, int) or size < 1:
+        raise ConfigError(f"{name} must be a whole number of at least 1, not {size!r}.")
+
+
 def require_divisible(name: str, total: int, factors: dict[str, int], unit: int = 0) -> None:
     """Raise unless the product of `factors` divides `total`.
 

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel import schemes
 from mindspeed_ext.parallel.divisibility import require_divisible
 from mindspeed_ext.parallel.layout import DEFAULT_ORDER, Layout
 
@@ -35,6 +36,7 @@ def add_flags(parser: ArgumentParser) -> None:
         help="Rank order of the expert groups, fastest axis first. ep-tp-dp-pp puts EP inside "
         "expert TP, so that all-to-all runs between neighbours. Default: the job's order.",
     )
+    schemes.add_flags(parser)
 
 
 def other_axes(values: dict[str, Any]) -> list[str]:
@@ -49,12 +51,17 @@ def layout_from(values: dict[str, Any], world_size: int) -> Layout:
     """The layout that Megatron's flags, or its initializer's arguments, ask for."""
     sizes = {field: values[name] for name, field in SIZES.items() if values.get(name) is not None}
     by_flag = "tp-cp-ep-pp-dp" if values.get("use_tp_pp_dp_mapping") else DEFAULT_ORDER
+    tensor = schemes.TensorScheme.of(values)
+    if values.get("dist_train") and sizes.get("tp", 1) == 1:
+        tensor = schemes.TensorScheme()  # the flags are for the sub-models that have TP
     return Layout(
         world_size,
         order=values.get("order") or by_flag,
         expert_order=values.get("expert_parallel_order"),
         cp_levels=tuple(values.get("hierarchical_context_parallel_sizes") or ()),
         rank_offset=values.get("rank_offset") or 0,
+        context=schemes.ContextScheme.of(values),
+        tensor=tensor,
         **sizes,
     )
 
@@ -64,6 +71,7 @@ def check_job(layout: Layout, args: Namespace) -> None:
     flag = vars(args).get
     if heads := flag("num_attention_heads"):
         require_divisible("--num-attention-heads", heads, {"TP": layout.tp})
+        _check_ulysses(layout, heads)
     if experts := flag("num_experts"):
         require_divisible("--num-experts", experts, {"EP": layout.ep})
     if layout.moves_experts and layout.ep == 1:
@@ -79,6 +87,29 @@ def check_job(layout: Layout, args: Namespace) -> None:
             f"{layout.expert_order}: it names files by dense TP rank, which no longer tells "
             "expert shards apart. Use --ckpt-format torch_dist."
         )
+
+
+def _check_ulysses(layout: Layout, heads: int) -> None:
+    cut = {"--tp-x": layout.tensor.xy[0]} if layout.tensor.xy else {"TP": layout.tp}
+    for kind in sorted(layout.context.kinds):
+        degree = layout.context.degree(kind, layout.attention_cp, layout.cp_levels)
+        require_divisible("--num-attention-heads", heads, cut | {"Ulysses degree": degree})
+
+
+def check_shapes(layout: Layout, args: Namespace) -> None:
+    """Refuse a model that cannot be cut as `layout` cuts it. `args` must be that model's own."""
+    flag = vars(args).get
+    if layout.attention_cp > 1 and (length := flag("seq_length")):
+        y = {"--tp-y": layout.tensor.y} if layout.tensor.xy else {}
+        require_divisible("--seq-length", length, {"chunks per rank": 2, "CP": layout.cp, **y})
+
+
+def notes(layout: Layout) -> list[str]:
+    """A line on the flags that have no effect on `layout`."""
+    size, kinds = layout.attention_cp, " and ".join(sorted(layout.context.kinds))
+    idle = layout.context.idle_flags(size)
+    where = "at CP 1" if size == 1 else f"on {kinds} attention"
+    return [f"No effect {where}: {', '.join(idle)}."] if idle else []
 
 
 def flex_error() -> ConfigError:

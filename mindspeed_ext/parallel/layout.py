@@ -1,12 +1,13 @@
 """A job's process groups, from its sizes and rank order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import lcm, prod
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel.divisibility import require_divisible
+from mindspeed_ext.parallel.divisibility import require_divisible, require_positive
 from mindspeed_ext.parallel.grid import Family, Grid
+from mindspeed_ext.parallel.schemes import HYBRID, RING, ULYSSES, ContextScheme, TensorScheme
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
 WORLD = "default_group"  # what torch_npu's profiler and MindSpeed call the world group
@@ -63,12 +64,17 @@ class Layout:
     optimizer_instances: int = 1
     expert_optimizer_instances: int | None = None
     rank_offset: int = 0
+    context: ContextScheme = field(default_factory=ContextScheme)
+    tensor: TensorScheme = field(default_factory=TensorScheme)
 
     def __post_init__(self) -> None:
         self._check_positive()
         self._check_divisible()
         self._check_pipelines()
         self._check_instances()
+        for kind in sorted(self.context.kinds):
+            self.check_kind(kind)
+        _ = self.extra_families  # which checks their sizes
 
     @property
     def etp(self) -> int:
@@ -86,6 +92,11 @@ class Layout:
     def expert_instances(self) -> int:
         own = self.expert_optimizer_instances
         return self.optimizer_instances if own is None else own
+
+    @property
+    def attention_cp(self) -> int:
+        """How many ranks share a sequence inside attention."""
+        return self.cp * self.tensor.y
 
     @property
     def ranks(self) -> range:
@@ -132,11 +143,40 @@ class Layout:
                 one[f"intra_{name}"] = one[name].split(shards)
                 one[f"inter_{name}"] = one[name].split(instances, stride=shards)
         one["intra_dist_opt_instance"] = self._instances(one["tp_ep_pp"])
-        families = {name: [family] for name, family in one.items()}
+        families = {name: [family] for name, family in (one | self.extra_families).items()}
         for level, size in enumerate(self.cp_levels):
             stride = prod(self.cp_levels[:level])
             families.setdefault("hcp", []).append(one["cp"].split(size, stride))
         return families
+
+    @cached_property
+    def extra_families(self) -> dict[str, Family]:
+        """The groups that Megatron lacks, by MindSpeed's name, for the features that are on."""
+        made = self.tensor.families(self.dense.along("tp"))
+        if not self.tensor.xy:
+            return made | self.context.families(self.dense.along("cp"), self.cp_levels)
+        x, y = self.tensor.xy
+        sizes: dict[str, int] = {}
+        for axis, size in self.dense.sizes.items():
+            sizes |= {"x": x, "y": y} if axis == "tp" else {axis: size}
+        made["tp_y_cp"] = Grid(sizes, self.rank_offset).along("y", "cp")
+        if self.context.overlap and self.context.has_ring and self.attention_cp > 1:
+            made["tp_y_cp_overlap"] = made["tp_y_cp"]
+        return made
+
+    def check_kind(self, kind: str) -> None:
+        """Raise unless an attention layer of `kind` can run on these groups."""
+        context = self.context
+        if self.tensor.xy and (kind not in (RING, ULYSSES) or context.window > 1):
+            refused = "--cp-window-size" if context.window > 1 else f"--cp-comm-type {kind}"
+            raise ConfigError(f"--tp-2d runs plain ring or Ulysses attention, not {refused}.")
+        if min(self.tensor.y, self.cp) > 1 and self.dense.stride("cp") < self.dense.stride("tp"):
+            raise ConfigError(f"--tp-2d with CP needs tp before cp, not the order {self.order}.")
+        if context.window > 1 and kind in {RING, HYBRID} - context.kinds and self.cp > 1:
+            raise ConfigError(
+                f"the windows of --cp-window-size were not cut for cp_comm_type {kind}: "
+                "pass cp_comm_type to configure() too."
+            )
 
     def groups(self, name: str) -> list[list[int]]:
         """The rank lists of every group called `name`, in the order that Megatron makes them."""
@@ -179,8 +219,7 @@ class Layout:
             "a hierarchical CP size": min(self.cp_levels, default=1),
         }
         for name, size in sizes.items():
-            if not isinstance(size, int) or size < 1:
-                raise ConfigError(f"{name} must be a whole number of at least 1, not {size!r}.")
+            require_positive(name, size)
 
     def _check_divisible(self) -> None:
         dense = {"TP": self.tp, "CP": self.cp, "PP": self.pp}

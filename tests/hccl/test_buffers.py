@@ -9,6 +9,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import buffers
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.hccl.traffic import Traffic, communicating_groups
+from mindspeed_ext.parallel.flags import layout_from
 from mindspeed_ext.parallel.layout import Layout
 from tests.parallel.layouts import layouts
 
@@ -61,7 +62,9 @@ def test_expert_groups_follow_the_dispatcher_and_the_imbalance():
 def test_context_parallel_groups_by_arithmetic(kind, size):
     # 8192 tokens a rank; a TP rank's keys are 512 wide and its queries 2048.
     job = replace(DENSE, seq_length=65536, group_query_attention=True, num_query_groups=8)
-    assert sizes(Layout(16, tp=2, cp=8), replace(job, cp_comm_type=(kind,)))["cp"] == size
+    values = {"tensor_model_parallel_size": 2, "context_parallel_size": 8, "cp_comm_type": [kind]}
+    values["ulysses_degree_in_cp"] = 2
+    assert sizes(layout_from(values, 16), job)["cp"] == size
 
 
 @given(layouts(), st.sampled_from([DENSE, replace(MOE, num_experts=288), Job(16, 1, 8)]))

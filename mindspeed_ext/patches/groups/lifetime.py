@@ -11,7 +11,7 @@ from mindspeed_ext.hccl import keys
 from mindspeed_ext.hccl.config import Config
 from mindspeed_ext.parallel import flags, summary
 from mindspeed_ext.parallel.layout import WORLD
-from mindspeed_ext.patches.groups import options, state
+from mindspeed_ext.patches.groups import extra, options, state
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -49,6 +49,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         with _making_groups():
             setup.collection = original(*call.args, **call.kwargs)
+        extra.create(setup)
     except BaseException:
         state.current = previous
         raise
@@ -59,9 +60,10 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     args = settings.get()
-    ours = {name: getattr(args, name, None) for name in state.LAYOUT_FLAGS}
+    names = (*state.LAYOUT_FLAGS, "cp_comm_type", "dist_train")
+    ours = {name: getattr(args, name, None) for name in names}
     if state.block:
-        ours["rank_offset"] = state.block.first_rank
+        ours |= state.block.flags | {"rank_offset": state.block.first_rank}
     layout = state.layout_for(arguments | ours, world_size)
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():
@@ -78,13 +80,15 @@ def report(setup: state.Setup) -> None:
     """One line for each kind of group that has more than one rank."""
     names = {WORLD, *setup.names}
     if layout := setup.layout:
-        lines = [(f"{state.block.name}: " if state.block else "") + summary.headline(layout)]
+        model = f"{state.block.name}: " if state.block else ""
+        lines = [model + summary.headline(layout)]
         for name in filter(names.__contains__, layout.families):
             size = setup.config.hccl(name).get(keys.BUFFER)
             buffer = f", buffer {size} MB" if size else ""
             shown = (family for family in layout.families[name] if family.size > 1)
             lines += [f"  {name}: {summary.describe(family)}{buffer}" for family in shown]
         state.say(["\n".join(lines)])
+        state.say_once(f"{model}{note}" for note in flags.notes(layout))
     state.say_once(setup.config.notes(names, device.current().name))
 
 

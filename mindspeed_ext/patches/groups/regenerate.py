@@ -83,6 +83,8 @@ def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
     args = settings.get()
     sizes = {"expert_model_parallel_size": new.ep, "expert_tensor_parallel_size": new.etp}
     vars(args).update({name: size for name, size in sizes.items() if name in args})
+    if order:
+        args.expert_parallel_order = order
     lifetime.report(setup)
 
 

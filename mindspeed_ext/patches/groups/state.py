@@ -7,13 +7,14 @@ from typing import Any
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import Config
-from mindspeed_ext.parallel import flags
+from mindspeed_ext.parallel import flags, schemes
+from mindspeed_ext.parallel.groups import Team
 from mindspeed_ext.parallel.layout import Layout
 from mindspeed_ext.patches import release
 
 MODULE = "megatron.core.parallel_state"
 #: Our flags that need a Layout.
-LAYOUT_FLAGS = ("expert_parallel_order", "hccl_group_buffer_adaptive")
+LAYOUT_FLAGS = ("expert_parallel_order", "hccl_group_buffer_adaptive", *schemes.DEFAULTS)
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Setup:
     names: set[str] = field(default_factory=set)
     #: `pg_options` by group name. HCCL groups copy theirs, so one object serves all of a name.
     options: dict[str, Any] = field(default_factory=dict)
+    #: This rank's groups out of the layout's `extra_families`.
+    extra: dict[str, Team] = field(default_factory=dict)
     #: The ProcessGroupCollection that the initializer returns, from Megatron 0.21.
     collection: Any = None
     #: Repeats the last `model_parallel_cuda_manual_seed`, for the expert ranks of the moment.
@@ -40,6 +43,8 @@ class Block:
     first_rank: int
     #: Its own options by group name, which win over the job's.
     options: dict[str, dict[str, Any]]
+    #: Its own values of the flags that shape groups, which win over the current settings.
+    flags: dict[str, Any] = field(default_factory=dict)
 
 
 current: Setup | None = None
@@ -66,7 +71,7 @@ def layout_for(values: dict[str, Any], world_size: int) -> Layout | None:
     """The layout of this release's flags, or of its initializer's arguments."""
     if axes := flags.other_axes(values):
         for name in LAYOUT_FLAGS:
-            if values.get(name):
+            if values.get(name) not in (None, schemes.DEFAULTS.get(name, False)):
                 raise ConfigError(f"--{name.replace('_', '-')} does not support {axes[0]}.")
         return None
     if not release.at_least("0.13"):  # it never splits expert groups into optimizer instances
