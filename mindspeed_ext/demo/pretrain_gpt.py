@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
+from megatron.core.parallel_state import get_context_parallel_group
+from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, get_run_config, pretrain
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.datasets.providers import build_gpt_datasets
@@ -33,6 +35,7 @@ def forward_step(
     batches: Iterator[dict[str, torch.Tensor]], model: torch.nn.Module
 ) -> tuple[torch.Tensor, Callable[..., Any]]:
     batch = {name: tensor.cuda(non_blocking=True) for name, tensor in next(batches).items()}
+    batch = get_batch_on_this_cp_rank(batch, False, get_context_parallel_group())
     inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
     losses = model(*inputs, labels=batch["labels"], loss_mask=batch["loss_mask"])
     return losses, partial(build_loss_func(get_run_config()), batch["loss_mask"], model=model)

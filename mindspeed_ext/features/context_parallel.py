@@ -1,7 +1,25 @@
 """Attention over a sequence that is split among ranks."""
 
+from argparse import Namespace
+
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.patches import windows
+from mindspeed_ext.patches.context_parallel import attention, batches, limits
+from mindspeed_ext.patches.fused.attention import drop_dataloader_mask
+from mindspeed_ext.patching import PatchManager
 
 
 class ContextParallel(Feature):
+    """At every level, since local layers have no other. The flags belong to the groups."""
+
     name = "context-parallel"
+    level = 0
+
+    def prepare_args(self, args: Namespace) -> None:
+        limits.check_args(args)
+        if args.context_parallel_size > 1 and limits.is_ours(args):
+            drop_dataloader_mask(args)
+
+    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
+        for module in (attention, batches, windows):
+            module.PATCHES.register(patch_manager)

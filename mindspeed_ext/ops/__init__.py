@@ -5,7 +5,7 @@ The functions here check their arguments and call the function of the same name 
 """
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,6 +18,7 @@ from mindspeed_ext.ops import checks
 __all__ = [
     "adamw",
     "attention",
+    "attention_block",
     "cross_entropy",
     "grouped_linear",
     "permute",
@@ -91,6 +92,44 @@ def attention(
         mask=checks.attention_mask(mask, query, key),
         cu_seqlens_q=bounds_q,
         cu_seqlens_kv=bounds_kv,
+        dropout_p=dropout_p,
+    )
+
+
+def attention_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    window: tuple[int, int] | None = None,
+    mask: Tensor | None = None,
+    cu_seqlens_q: Sequence[int] | None = None,
+    cu_seqlens_kv: Sequence[int] | None = None,
+    dropout_p: float = 0.0,
+) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+    """`attention` to a part of the keys, outside autograd. Returns `out, log_total, gradients`.
+
+    Packed sequences keep a batch of 1, and causal is the window (-1, 0). `log_total` [sq, b, n, 1]
+    is the log of each query's sum of exp(score), by which parts merge; it is `masks.BLIND` for a
+    query that sees no key. Results may be wider than the inputs.
+
+    `gradients(query, key, value, out, log_total, grad)` takes the merged `out` and `log_total`,
+    and gives this part's share of the three gradients. It holds no tensor but the mask.
+    """
+    bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
+    bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
+    q, k, v = (x.squeeze(1) if bounds_q else x for x in (query, key, value))
+    checks.attention(q, k, v, window, bounds_q, bounds_kv, dropout_p)
+    checks.require(query.dim() == 4, "attention_block takes four dimensions", query=query)
+    return _body(query).attention_block(
+        query.detach(),
+        key.detach(),
+        value.detach(),
+        scale=scale,
+        window=window,
+        mask=checks.attention_mask(mask, q, k),
+        bounds=(bounds_q or [0, len(query)], bounds_kv or [0, len(key)]),
         dropout_p=dropout_p,
     )
 

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+#: The log of the sum of weights for a query that sees no key. Finite, so that differences are too.
+BLIND = -1e30
+
 
 class Band(NamedTuple):
     """Query i sees the keys j with `low <= j - i <= high`, out of `sq` queries and `skv` keys."""

@@ -157,6 +157,6 @@ def test_hidden_keys_are_skipped(causal, window, documents, most):
     segment = blocks.Segment(0, 0, Band.of(size, size, causal, window))
     visited = sum(
         (block.rows.stop - block.rows.start) * (block.keys.stop - block.keys.start)
-        for block in blocks.cut([segment], mask, 1, 1, 1)
+        for block in blocks.cut([segment], mask, 1, 1, 1, torch.device("cpu"))
     )
     assert 0 < visited <= most * size * size

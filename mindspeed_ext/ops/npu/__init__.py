@@ -5,6 +5,7 @@ An input outside an operator's documented limits goes to the portable body, on t
 
 from mindspeed_ext.ops.npu.experts import grouped_linear, permute, unpermute
 from mindspeed_ext.ops.npu.flash import attention
+from mindspeed_ext.ops.npu.flash_block import attention_block
 from mindspeed_ext.ops.npu.loss import cross_entropy
 from mindspeed_ext.ops.npu.optimizer import adamw
 from mindspeed_ext.ops.npu.pointwise import rms_norm, rope, swiglu
@@ -12,6 +13,7 @@ from mindspeed_ext.ops.npu.pointwise import rms_norm, rope, swiglu
 __all__ = [
     "adamw",
     "attention",
+    "attention_block",
     "cross_entropy",
     "grouped_linear",
     "permute",

@@ -1,6 +1,6 @@
 """Attention through `npu_fusion_attention`."""
 
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -53,7 +53,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     )
 
 
-def _fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     heads, size = query.shape[-2:]
     return (
         fusable(query, key, value)
@@ -63,7 +63,7 @@ def _fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def _packed_bands(
+def bands_of(
     bounds_q: list[int], bounds_kv: list[int], causal: bool, window: tuple[int, int] | None
 ) -> list[Band]:
     """The band of each sequence that has any tokens."""
@@ -71,11 +71,36 @@ def _packed_bands(
     return [Band.of(b - a, d - c, causal, window) for (a, b), (c, d) in spans if a < b or c < d]
 
 
-def _packable(bands: list[Band]) -> bool:
+def packable(bands: list[Band]) -> bool:
     """The packed layout does not allow a query that sees no key."""
     return len(bands) <= _MAX_PACKED_SEQUENCES and all(
         band.sq and band.skv and band.high >= 0 for band in bands
     )
+
+
+def masking(
+    bands: list[Band],
+    packed: bool,
+    causal: bool,
+    window: tuple[int, int] | None,
+    mask: Tensor | None,
+    device: torch.device,
+) -> tuple[dict[str, Any], Tensor | None]:
+    """The operator's arguments for what is hidden, and the queries whose results must be zeroed."""
+    if packed:
+        lengths = {
+            "actual_seq_qlen": list(accumulate(band.sq for band in bands)),
+            "actual_seq_kvlen": list(accumulate(band.skv for band in bands)),
+        }
+        return lengths | _sparsity(bands, causal, window, device), None
+    irregular = mask is not None or bands[0].high < 0
+    hidden = hidden_mask(bands[0], mask, device) if irregular else None
+    if hidden is None:
+        return _sparsity(bands, causal, window, device), None
+    # The operator defines no result for a query that sees no key, so its row is opened.
+    blind = hidden.all(dim=3, keepdim=True)
+    options = {"atten_mask": (hidden & ~blind).contiguous(), "sparse_mode": _FULL_MASK}
+    return options, blind.permute(2, 0, 1, 3)
 
 
 def attention(
@@ -93,8 +118,8 @@ def attention(
 ) -> Tensor:
     packed = cu_seqlens_q is not None
     bounds = (cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)])
-    bands = _packed_bands(*bounds, causal, window)
-    if not _fits(query, key, value) or (packed and not _packable(bands)):
+    bands = bands_of(*bounds, causal, window)
+    if not fits(query, key, value) or (packed and not packable(bands)):
         return portable.attention(
             query,
             key,
@@ -107,18 +132,6 @@ def attention(
             cu_seqlens_kv=cu_seqlens_kv,
             dropout_p=dropout_p,
         )
-    fused = partial(_fused, query, key, value, scale=scale, keep_prob=1 - dropout_p)
-    if packed:
-        return fused(
-            actual_seq_qlen=list(accumulate(band.sq for band in bands)),
-            actual_seq_kvlen=list(accumulate(band.skv for band in bands)),
-            **_sparsity(bands, causal, window, query.device),
-        )
-    irregular = mask is not None or bands[0].high < 0
-    hidden = hidden_mask(bands[0], mask, query.device) if irregular else None
-    if hidden is None:
-        return fused(**_sparsity(bands, causal, window, query.device))
-    # The operator defines no result for a query that sees no key: open its row, then zero it.
-    blind = hidden.all(dim=3, keepdim=True)
-    out = fused(atten_mask=(hidden & ~blind).contiguous(), sparse_mode=_FULL_MASK)
-    return out.masked_fill(blind.permute(2, 0, 1, 3), 0)
+    options, blind = masking(bands, packed, causal, window, mask, query.device)
+    out = _fused(query, key, value, scale=scale, keep_prob=1 - dropout_p, **options)
+    return out if blind is None else out.masked_fill(blind, 0)

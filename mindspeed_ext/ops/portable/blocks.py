@@ -44,11 +44,13 @@ def _bias(hidden: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _edge_bias(band: Band) -> Tensor:
-    return _bias(band.hidden(slice(0, band.sq), slice(0, band.skv), torch.device("cpu")))
+def _edge_bias(band: Band, device: torch.device) -> Tensor:
+    return _bias(band.hidden(slice(0, band.sq), slice(0, band.skv), device))
 
 
-def _band_biases(band: Band, rows: slice, keys: slice) -> list[tuple[slice, Tensor]]:
+def _band_biases(
+    band: Band, rows: slice, keys: slice, device: torch.device
+) -> list[tuple[slice, Tensor]]:
     """Biases for the band's two slanted edges. The keys between them need none."""
     left = slice(keys.start, min(rows.stop - 1 + band.low, keys.stop))
     right = slice(max(rows.start + band.high + 1, left.stop, keys.start), keys.stop)
@@ -57,7 +59,8 @@ def _band_biases(band: Band, rows: slice, keys: slice) -> list[tuple[slice, Tens
         if _size(edge) > 0:
             height, width, shift = _size(rows), _size(edge), rows.start - edge.start
             low, high = max(band.low + shift, -height), min(band.high + shift, width)
-            biases.append((_shift(edge, -keys.start), _edge_bias(Band(height, width, low, high))))
+            bias = _edge_bias(Band(height, width, low, high), device)
+            biases.append((_shift(edge, -keys.start), bias))
     return biases
 
 
@@ -68,22 +71,27 @@ def _span_of(flags: Tensor) -> slice:
 
 
 def _visible(
-    band: Band, rows: slice, mask: Tensor | None
+    band: Band, rows: slice, mask: Tensor | None, device: torch.device
 ) -> tuple[slice, list[tuple[slice, Tensor]]]:
     """The keys that `rows` see under the band and a [sq, skv] mask, and the biases for them."""
     keys = band.keys_of(rows)
     if mask is None:
-        return keys, _band_biases(band, rows, keys)
+        return keys, _band_biases(band, rows, keys, device)
     hidden = mask[rows, keys].view(torch.uint8)  # Reductions over bytes are vectorised.
     seen = _span_of(hidden.amin(dim=0) == 0)
     mixed = _span_of(hidden[:, seen].amax(dim=0))
     keys = _shift(seen, keys.start)
     bias = _bias(mask[rows, _shift(mixed, keys.start)])
-    return keys, [*_band_biases(band, rows, keys), (mixed, bias)]
+    return keys, [*_band_biases(band, rows, keys, device), (mixed, bias)]
 
 
 def cut(
-    segments: list[Segment], mask: Tensor | None, heads: int, heads_a_group: int, threads: int
+    segments: list[Segment],
+    mask: Tensor | None,
+    heads: int,
+    heads_a_group: int,
+    threads: int,
+    device: torch.device,
 ) -> Iterator[Block]:
     """The blocks for `heads` (batch, key head) pairs. The same arguments give the same blocks."""
     for first_query, first_key, band in segments:
@@ -93,7 +101,7 @@ def cut(
         height = 64 if min(band.high - band.low, band.skv) <= 1024 else 128
         for rows in band.row_blocks(max(height // heads_a_group, 16)):
             for index, sample_mask in enumerate(masks):
-                keys, biases = _visible(band, rows, sample_mask)
+                keys, biases = _visible(band, rows, sample_mask, device)
                 if _size(keys) == 0:
                     continue
                 scores_a_head = _size(rows) * heads_a_group * _size(keys)

@@ -3,18 +3,24 @@
 PyTorch's CPU flash kernel has no dropout, window or packed form, and computes much of the hidden
 triangle. Here only visible keys are touched, and the backward pass recomputes each block from one
 saved number a query. The arithmetic is fp32 whatever the input, and in base 2, since `exp2` is
-cheaper than `exp`.
+cheaper than `exp`. Other devices come here only for `ops.attention_block`.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_ext.ops.masks import BLIND
 from mindspeed_ext.ops.portable.blocks import Block, Segment, cut
 from mindspeed_ext.ops.portable.precision import LOG2_E, wide_dtype
+
+# An accelerator takes blocks as large as this many threads of a CPU would share.
+_DEVICE_THREADS = 64
 
 
 def _by_head(x: Tensor, groups: int) -> Tensor:
@@ -56,11 +62,11 @@ class _Dropout:
 
     _LEVELS = 1 << 16  # Sixteen random bits a score: four scores a draw.
 
-    def __init__(self, p: float, seed: int) -> None:
+    def __init__(self, p: float, seed: int, device: torch.device) -> None:
         dropped = min(round(p * self._LEVELS), self._LEVELS - 1)
         self.gain = self._LEVELS / (self._LEVELS - dropped)
         self._threshold = dropped - self._LEVELS // 2
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator(device).manual_seed(seed)
 
     def keep(self, like: Tensor) -> Tensor:
         """Ones for the scores that stay, zeros for the others."""
@@ -68,6 +74,101 @@ class _Dropout:
         words.random_(-(1 << 63), None, generator=self._generator)
         levels = words.view(torch.int16)[: like.numel()].view(like.shape)
         return levels.to(like.dtype).ge_(self._threshold)
+
+
+def _inputs(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, ...]:
+    groups = key.shape[2]
+    q = _by_head(query, groups).mul_(scale * LOG2_E)
+    return q, _by_head(key, groups).squeeze(2), _by_head(value, groups).squeeze(2)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One visit to the visible blocks. The backward pass repeats it, dropout included."""
+
+    segments: list[Segment]
+    scale: float
+    dropout_p: float
+    seed: int
+    threads: int
+
+    @classmethod
+    def of(cls, segments: list[Segment], scale: float, dropout_p: float, like: Tensor) -> "Sweep":
+        seed = int(torch.randint(1 << 62, (), device=like.device)) if dropout_p else 0
+        threads = torch.get_num_threads() if like.is_cpu else _DEVICE_THREADS
+        return cls(segments, scale, dropout_p, seed, threads)
+
+    def _start(self, q: Tensor, mask: Tensor | None) -> tuple[Iterator[Block], _Dropout | None]:
+        dropout = _Dropout(self.dropout_p, self.seed, q.device) if self.dropout_p else None
+        return cut(self.segments, mask, len(q), q.shape[2], self.threads, q.device), dropout
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and the base-2 logarithm of each query's sum of weights, both by head."""
+        blocks, dropout = self._start(q, mask)
+        out, total = q.new_zeros(*q.shape[:3], v.shape[2]), q.new_zeros(*q.shape[:3], 1)
+        peak = torch.full_like(total, BLIND * LOG2_E)
+        for block in blocks:
+            scores = _scores(_rows(q, block), k[block.heads, block.keys], block)
+            top = torch.amax(scores, 2, keepdim=True, out=_rows(peak, block))
+            weights = scores.sub_(top.clamp_(min=BLIND * LOG2_E)).exp2_()
+            torch.sum(weights, 2, keepdim=True, out=_rows(total, block))
+            if dropout:
+                weights.mul_(dropout.keep(weights))
+            _rows(out, block).copy_(_product(weights, v[block.heads, block.keys]))
+        total.clamp_(min=1.0)  # The largest weight is 1, so this changes only a blind query.
+        return out.div_(total / dropout.gain if dropout else total), peak + total.log2()
+
+    def backward(
+        self,
+        inputs: tuple[Tensor, ...],
+        mask: Tensor | None,
+        result: Tensor,
+        log_total: Tensor,
+        grad: Tensor,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, ...]:
+        """The three gradients by token. `inputs` and `log_total` are by head."""
+        (q, k, v), batch = inputs, grad.shape[1]
+        blocks, dropout = self._start(q, mask)
+        d_out = _by_head(grad, len(q) // batch)
+        mean_grad = _by_head((grad.to(q.dtype) * result).sum(3, keepdim=True), len(q) // batch)
+        if dropout:
+            d_out.mul_(dropout.gain)
+
+        # Key and value gradients are built transposed: that product is the faster one.
+        d_q, d_k, d_v = torch.zeros_like(q), k.new_zeros(k.mT.shape), v.new_zeros(v.mT.shape)
+        for block in blocks:
+            queries, grads = _rows(q, block), _rows(d_out, block)
+            keys, values = k[block.heads, block.keys], v[block.heads, block.keys]
+            weights = kept = _scores(queries, keys, block, _rows(log_total, block)).exp2_()
+            if dropout:
+                kept = dropout.keep(weights).mul_(weights)
+                d_scores = _product(grads, values.mT).mul_(kept)
+                d_scores.addcmul_(weights, _rows(mean_grad, block), value=-1)
+            else:
+                d_scores = _product(grads, values.mT, _rows(mean_grad, block)).mul_(weights)
+            d_v[block.heads, :, block.keys].baddbmm_(grads.mT, kept)
+            d_k[block.heads, :, block.keys].baddbmm_(queries.mT, d_scores, alpha=1 / LOG2_E)
+            torch.mul(_product(d_scores, keys), self.scale, out=_rows(d_q, block))
+
+        by_head = d_q, d_k.mT.unsqueeze(2), d_v.mT.unsqueeze(2)
+        return tuple(_by_token(x, batch, dtype) for x in by_head)
+
+    def block(
+        self, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`forward` for [s, b, heads, d], with a natural logarithm, in the working precision."""
+        out, log_total = self.forward(*_inputs(query, key, value, self.scale), mask)
+        out, log_total = (_by_token(x, query.shape[1], x.dtype) for x in (out, log_total))
+        return out, log_total.div_(LOG2_E)
+
+    def block_gradients(self, mask: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, out, log_total, grad = tensors
+        inputs = _inputs(query, key, value, self.scale)
+        log_total = _by_head(log_total, key.shape[2]).mul_(LOG2_E)
+        return self.backward(inputs, mask, out, log_total, grad, log_total.dtype)
 
 
 class BlockwiseAttention(torch.autograd.Function):
@@ -84,57 +185,15 @@ class BlockwiseAttention(torch.autograd.Function):
         scale: float,
         dropout_p: float,
     ) -> Tensor:
-        batch, groups = key.shape[1:3]
-        q = _by_head(query, groups).mul_(scale * LOG2_E)
-        k, v = _by_head(key, groups).squeeze(2), _by_head(value, groups).squeeze(2)
-        ctx.segments, ctx.scale, ctx.groups = segments, scale, groups
-        ctx.grid = len(q), q.shape[2], torch.get_num_threads()
-        ctx.dropout = dropout_p and (dropout_p, int(torch.randint(1 << 62, (), device="cpu")))
-        dropout = _Dropout(*ctx.dropout) if ctx.dropout else None
-
-        out = q.new_zeros(*q.shape[:3], v.shape[2])
-        peak, total = q.new_zeros(2, *q.shape[:3], 1)
-        lowest = torch.finfo(q.dtype).min  # Keeps a query that sees no key from -inf minus -inf.
-        for block in cut(segments, mask, *ctx.grid):
-            scores = _scores(_rows(q, block), k[block.heads, block.keys], block)
-            top = torch.amax(scores, 2, keepdim=True, out=_rows(peak, block)).clamp_(min=lowest)
-            weights = scores.sub_(top).exp2_()
-            torch.sum(weights, 2, keepdim=True, out=_rows(total, block))
-            if dropout:
-                weights.mul_(dropout.keep(weights))
-            _rows(out, block).copy_(_product(weights, v[block.heads, block.keys]))
-        total.clamp_(min=1.0)  # The largest weight is 1, so this changes only such a query.
-        out.div_(total / dropout.gain if dropout else total)
-
-        result = _by_token(out, batch, query.dtype)
-        ctx.save_for_backward(q, k, v, result, peak + total.log2(), mask)
+        ctx.sweep = Sweep.of(segments, scale, dropout_p, query)
+        inputs = _inputs(query, key, value, scale)
+        out, log_total = ctx.sweep.forward(*inputs, mask)
+        result = _by_token(out, query.shape[1], query.dtype)
+        ctx.save_for_backward(*inputs, mask, result, log_total)
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, result, log_total, mask = ctx.saved_tensors
-        dropout = _Dropout(*ctx.dropout) if ctx.dropout else None
-        d_out = _by_head(grad, ctx.groups)
-        mean_grad = _by_head((grad.to(q.dtype) * result).sum(3, keepdim=True), ctx.groups)
-        if dropout:
-            d_out.mul_(dropout.gain)
-
-        # Key and value gradients are built transposed: that product is the faster one.
-        d_q, d_k, d_v = torch.zeros_like(q), k.new_zeros(k.mT.shape), v.new_zeros(v.mT.shape)
-        for block in cut(ctx.segments, mask, *ctx.grid):
-            queries, grads = _rows(q, block), _rows(d_out, block)
-            keys, values = k[block.heads, block.keys], v[block.heads, block.keys]
-            weights = kept = _scores(queries, keys, block, _rows(log_total, block)).exp2_()
-            if dropout:
-                kept = dropout.keep(weights).mul_(weights)
-                d_scores = _product(grads, values.mT).mul_(kept)
-                d_scores.addcmul_(weights, _rows(mean_grad, block), value=-1)
-            else:
-                d_scores = _product(grads, values.mT, _rows(mean_grad, block)).mul_(weights)
-            d_v[block.heads, :, block.keys].baddbmm_(grads.mT, kept)
-            d_k[block.heads, :, block.keys].baddbmm_(queries.mT, d_scores, alpha=1 / LOG2_E)
-            torch.mul(_product(d_scores, keys), ctx.scale, out=_rows(d_q, block))
-
-        by_head = d_q, d_k.mT.unsqueeze(2), d_v.mT.unsqueeze(2)
-        return *(_by_token(x, grad.shape[1], grad.dtype) for x in by_head), None, None, None, None
+        saved = ctx.saved_tensors
+        return *ctx.sweep.backward(saved[:3], *saved[3:], grad, grad.dtype), None, None, None, None

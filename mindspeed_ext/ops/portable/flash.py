@@ -1,5 +1,7 @@
 """Attention: our blockwise form on a CPU, PyTorch's fused kernels elsewhere."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_ext.ops.masks import Band
 from mindspeed_ext.ops.portable.blocks import Segment
-from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention
+from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention, Sweep
 
 # Queries in one call of a fused kernel that needs a mask. Bounds the mask, and skips distant keys.
 _MASKED_ROWS = 1024
@@ -30,15 +32,36 @@ def attention(
     packed = query.dim() == 3
     if packed:
         query, key, value = query[:, None], key[:, None], value[:, None]
-    spans_q = pairwise(cu_seqlens_q or (0, len(query)))
-    spans_kv = pairwise(cu_seqlens_kv or (0, len(key)))
-    segments = [
-        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, causal, window))
-        for (q0, q1), (k0, k1) in zip(spans_q, spans_kv, strict=True)
-    ]
+    bounds = cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)]
+    segments = _segments(*bounds, causal, window)
     form = BlockwiseAttention.apply if query.is_cpu else kernel_attention
     out = form(query, key, value, segments, mask, scale, dropout_p)
     return out.squeeze(1) if packed else out
+
+
+def attention_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    window: tuple[int, int] | None,
+    mask: Tensor | None,
+    bounds: tuple[list[int], list[int]],
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+    """Blockwise on every device: PyTorch's public kernels do not return their statistics."""
+    sweep = Sweep.of(_segments(*bounds, False, window), scale, dropout_p, query)
+    return *sweep.block(mask, query, key, value), partial(sweep.block_gradients, mask)
+
+
+def _segments(
+    bounds_q: list[int], bounds_kv: list[int], causal: bool, window: tuple[int, int] | None
+) -> list[Segment]:
+    return [
+        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, causal, window))
+        for (q0, q1), (k0, k1) in zip(pairwise(bounds_q), pairwise(bounds_kv), strict=True)
+    ]
 
 
 def kernel_attention(

@@ -1,6 +1,5 @@
 """Local attention through `ops.attention`."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,13 +11,12 @@ from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.ops.masks import Band, hidden_mask
 from mindspeed_ext.patches.fused.memo import once_per_tensor
 from mindspeed_ext.patches.fused.packing import attend_packed
+from mindspeed_ext.patches.windows import ATTENTION
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
-_ATTENTION = "megatron.core.transformer.dot_product_attention.DotProductAttention"
 
 
 @once_per_tensor
@@ -28,11 +26,17 @@ def _is_triangle(mask: Tensor) -> bool:
     return not (varies_along_a_diagonal | mask[..., 0].any() | ~mask[..., 0, 1:].all())
 
 
+def is_causal(module: Any, packed: bool) -> bool:
+    """For a call without a mask. As in stock, a window's own right bound overrules the type."""
+    if packed:
+        return "causal" in module.attn_mask_type.name
+    return module.attn_mask_type.name == "causal" and (_window(module) or (-1, -1))[1] < 0
+
+
 def _masking(module: Any, mask: Tensor | None, query: Tensor, key: Tensor) -> dict[str, Any]:
     """What stock hides: the given mask and the window, or with neither, what the type says."""
     if mask is None:
-        right = (_window(module) or (-1, -1))[1]
-        return {"causal": module.attn_mask_type.name == "causal" and right < 0}
+        return {"causal": is_causal(module, packed=False)}
     square = len(query) == len(key) and mask.shape[-2:] == (len(query), len(key))
     return {"causal": True} if square and _is_triangle(mask) else {"mask": mask}
 
@@ -41,7 +45,7 @@ def _window(module: Any) -> tuple[int, int] | None:
     return getattr(module.scale_mask_softmax, "window_size", None)
 
 
-def _unsupported(module: Any, given: dict[str, Any]) -> str | None:
+def unsupported(module: Any, given: dict[str, Any]) -> str | None:
     """The first thing that this call needs and the operator lacks."""
     mask, packing = given["attention_mask"], given["packed_seq_params"]
     needs = {
@@ -49,6 +53,7 @@ def _unsupported(module: Any, given: dict[str, Any]) -> str | None:
         "a softmax offset": getattr(module, "softmax_offset", None) is not None,
         "an attention bias": given["attention_bias"] is not None,
         "attention dropout of 1": module.attention_dropout.p == 1,
+        "dynamic context parallelism": (getattr(packing, "local_cp_size", None) or 1) > 1,
         "a format other than thd": packing is not None and packing.qkv_format != "thd",
         "a mask that is not boolean or differs between heads": packing is None
         and mask is not None
@@ -57,64 +62,45 @@ def _unsupported(module: Any, given: dict[str, Any]) -> str | None:
     return next((need for need, needed in needs.items() if needed), None)
 
 
-def _dropout_stream(module: Any, dropout_p: float) -> AbstractContextManager[Any]:
+def options(module: Any) -> dict[str, Any]:
+    """The operator's arguments that the module fixes."""
+    dropout = module.attention_dropout
+    return {
+        # Query-key layer scaling divides by the layer's number, and the softmax multiplies it back.
+        "scale": module.softmax_scale * (module.scale_mask_softmax.scale or 1),
+        "window": _window(module),
+        "dropout_p": dropout.p if dropout.training else 0.0,
+    }
+
+
+def dropout_stream(module: Any) -> AbstractContextManager[Any]:
     """As in stock, ranks that hold different heads of the same tokens drop differently."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-    forks = dropout_p > 0 and not module.config.sequence_parallel
+    forks = options(module)["dropout_p"] > 0 and not module.config.sequence_parallel
     return get_cuda_rng_tracker().fork() if forks else nullcontext()
 
 
 @PATCHES.wrap(
-    f"{_ATTENTION}.forward",
+    f"{ATTENTION}.forward",
     reason="Stock stores every attention score and refuses packed sequences.",
 )
 def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
     given = bind(original, (module, *args), kwargs).arguments
     query, key, value, packing = (given[n] for n in ("query", "key", "value", "packed_seq_params"))
-    if lacking := _unsupported(module, given):
+    if lacking := unsupported(module, given):
         if packing is not None:
             raise ConfigError(f"attention over packed sequences does not support {lacking}")
         return original(module, *args, **kwargs)
 
-    dropout = module.attention_dropout
-    dropout_p = dropout.p if dropout.training else 0.0
-    # Query-key layer scaling divides by the layer's number, and the softmax multiplies it back.
-    scale = module.softmax_scale * (module.scale_mask_softmax.scale or 1)
-    attend = partial(ops.attention, scale=scale, window=_window(module), dropout_p=dropout_p)
-    with _dropout_stream(module, dropout_p):
+    attend = partial(ops.attention, **options(module))
+    with dropout_stream(module):
         if packing is None:
             out = attend(query, key, value, **_masking(module, given["attention_mask"], query, key))
         else:
-            causal = "causal" in module.attn_mask_type.name
+            causal = is_causal(module, packed=True)
             out = attend_packed(partial(attend, causal=causal), query, key, value, packing)
     return out.flatten(-2).contiguous()
-
-
-@PATCHES.wrap(f"{_ATTENTION}.__init__", reason="It asserts against a sliding window.", until="0.14")
-def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, (module, *args), kwargs)
-    config = call.arguments["config"]
-    call.arguments["config"] = without_window = copy.copy(config)
-    without_window.window_size = None
-    original(*call.args, **call.kwargs)
-    module.config = config
-    if config.window_size:  # Later releases keep it in the same place.
-        module.scale_mask_softmax.window_size = config.window_size
-
-
-@PATCHES.wrap(
-    "megatron.core.fusions.fused_softmax.FusedScaleMaskSoftmax.forward",
-    reason="Calls that go to stock attention must keep the window too.",
-    until="0.14",
-    when=None,
-)
-def mask_window(original: Callable[..., Tensor], softmax: Any, scores: Tensor, mask: Any) -> Tensor:
-    if window := getattr(softmax, "window_size", None):
-        band = Band.of(scores.shape[2], scores.shape[3], False, window)
-        mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
-        return softmax.forward_torch_softmax(scores, hidden_mask(band, mask, scores.device))
-    return original(softmax, scores, mask)
 
 
 def drop_dataloader_mask(args: Namespace) -> None:

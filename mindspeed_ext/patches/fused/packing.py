@@ -12,14 +12,14 @@ from mindspeed_ext.patches.fused.memo import once_per_tensor
 
 
 @once_per_tensor
-def _on_host(cu_seqlens: Tensor) -> list[int]:
+def on_host(cu_seqlens: Tensor) -> list[int]:
     return cu_seqlens.flatten().tolist()
 
 
 def _real_rows(x: Tensor, cu_seqlens: Tensor, padded: Tensor | None) -> Tensor | None:
     """The rows of `x` that are not padding, or None if they all are real."""
-    bounds = _on_host(cu_seqlens)
-    slots = bounds if padded is None else _on_host(padded)
+    bounds = on_host(cu_seqlens)
+    slots = bounds if padded is None else on_host(padded)
     if slots == bounds and bounds[-1] == len(x):
         return None
     lengths = [end - start for start, end in pairwise(bounds)]
@@ -51,8 +51,8 @@ def attend_packed(
         query,
         key,
         value,
-        cu_seqlens_q=_on_host(packing.cu_seqlens_q),
-        cu_seqlens_kv=_on_host(packing.cu_seqlens_kv),
+        cu_seqlens_q=on_host(packing.cu_seqlens_q),
+        cu_seqlens_kv=on_host(packing.cu_seqlens_kv),
     )
     return (
         out if rows_q is None else out.new_zeros(tokens, *out.shape[1:]).index_copy_(0, rows_q, out)

@@ -107,20 +107,30 @@ def fusion_attention(a):
 
 @kernel(
     "npu_fusion_attention_grad",
-    options=f"{SHARED} scale_value softmax_max softmax_sum attention_in seed",
+    options=f"{SHARED} scale_value softmax_max softmax_sum attention_in seed offset numels",
 )
 def fusion_attention_grad(a):
     _check(a)
     demand_floats(a.query, a.dy, a.attention_in)
+    shape = (
+        (a.query.shape[1], a.head_num, len(a.query))
+        if a.input_layout == "SBH"
+        else a.query.shape[:2]
+    )
+    for statistic in (a.softmax_max, a.softmax_sum):
+        demand(statistic.shape == (*shape, 8), "statistics are [B, N, S, 8] or [T, N, 8]")
+        demand(statistic.dtype == torch.float32, "statistics are fp32")
+        demand((statistic == statistic[..., :1]).all(), "each statistic is repeated 8 times")
     dys = _sequences(a, a.dy.double(), a.actual_seq_qlen)
     sizes = [dy[..., 0].numel() for dy in dys]
     peaks, sums = (t[..., 0].flatten().split(sizes) for t in (a.softmax_max, a.softmax_sum))
     dq, dk, dv = [], [], []
-    parts = zip(_each_sequence(a, a.scale_value, a.seed), dys, peaks, sums, strict=True)
-    for (q, k, v, scores, dropout), dy, peak, total in parts:
+    outs = _sequences(a, a.attention_in.double(), a.actual_seq_qlen)
+    parts = zip(_each_sequence(a, a.scale_value, a.seed), dys, outs, peaks, sums, strict=True)
+    for (q, k, v, scores, dropout), dy, out, peak, total in parts:
         probs = (scores - peak.view(len(q), -1, 1)).exp() / total.view(len(q), -1, 1)
         dprobs = (dy @ v.mT) * dropout
-        dscores = probs * (dprobs - (dprobs * probs).sum(-1, keepdim=True)) * a.scale_value
+        dscores = probs * (dprobs - (dy * out).sum(-1, keepdim=True)) * a.scale_value
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append((probs * dropout).mT @ dy)

@@ -1,0 +1,111 @@
+"""Attention to a part of the keys, through `npu_fusion_attention` and its softmax statistics."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindspeed_ext.ops import portable
+from mindspeed_ext.ops.masks import BLIND, Band
+from mindspeed_ext.ops.npu.flash import bands_of, fits, masking, packable
+
+_REPEATS = 8  # The operator repeats each statistic along a last dimension of this size.
+
+
+def _operand(x: Tensor, size: int, packed: bool) -> Tensor:
+    """[s, b, n, d] in the TND or SBH layout, with heads padded to `size`."""
+    x = x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3]))
+    return (x.squeeze(1) if packed else x.flatten(2)).contiguous()
+
+
+def _by_token(statistic: Tensor, bands: list[Band], heads: int) -> Tensor:
+    """One of the operator's statistics as [s, b, n, 1]. Each sequence's is stored head by head."""
+    if len(bands) == 1:
+        return statistic[..., :1].permute(2, 0, 1, 3)
+    sequences = statistic[..., 0].flatten().split([band.sq * heads for band in bands])
+    return torch.cat([part.view(heads, -1).T for part in sequences])[:, None, :, None]
+
+
+def _by_head(x: Tensor, bands: list[Band]) -> Tensor:
+    """The inverse of `_by_token`."""
+    if len(bands) == 1:
+        return x.permute(1, 2, 0, 3).repeat(1, 1, 1, _REPEATS)
+    sequences = x[:, 0, :, 0].split([band.sq for band in bands])
+    return (
+        torch.cat([part.T.flatten() for part in sequences])
+        .view(len(x), -1, 1)
+        .repeat(1, 1, _REPEATS)
+    )
+
+
+def attention_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    window: tuple[int, int] | None,
+    mask: Tensor | None,
+    bounds: tuple[list[int], list[int]],
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+    bands = bands_of(*bounds, False, window)
+    packed = len(bands) > 1
+    if not fits(query, key, value) or (packed and not packable(bands)):
+        return portable.attention_block(
+            query,
+            key,
+            value,
+            scale=scale,
+            window=window,
+            mask=mask,
+            bounds=bounds,
+            dropout_p=dropout_p,
+        )
+    heads, size = query.shape[2:]
+    causal = window is not None and window[1] == 0
+    # Called again for the gradients, so that no copy of the mask lives until then.
+    hide = partial(masking, bands, packed, causal, window, mask, query.device)
+    common = {
+        "head_num": heads,
+        "input_layout": "TND" if packed else "SBH",
+        "keep_prob": 1 - dropout_p,
+    }
+    hidden, blind = hide()
+    out, peak, total, _, *random = torch.ops.npu.npu_fusion_attention(
+        *(_operand(x, size, packed) for x in (query, key, value)), scale=scale, **common, **hidden
+    )
+    out = out.view(query.shape)[..., : value.shape[3]]
+    log_total = _by_token(peak, bands, heads) + _by_token(total, bands, heads).log()
+    if blind is not None:
+        out, log_total = out.masked_fill(blind, 0), log_total.masked_fill(blind, BLIND)
+    replay = dict(zip(("seed", "offset", "numels"), random, strict=True))
+    return (
+        out,
+        log_total,
+        partial(_gradients, bands, hide, common | replay | {"scale_value": scale}),
+    )
+
+
+def _gradients(
+    bands: list[Band],
+    hide: Callable[[], tuple[dict[str, Any], Tensor | None]],
+    options: dict[str, Any],
+    *tensors: Tensor,
+) -> tuple[Tensor, ...]:
+    """The operator's weights are exp(score - max) / sum, so the merged log stands in for both."""
+    *inputs, out, log_total, grad = tensors
+    hidden, blind = hide()
+    if blind is not None:
+        log_total = log_total.masked_fill(blind, -BLIND)  # The opened rows weigh nothing.
+    size, dtype = inputs[0].shape[3], inputs[0].dtype
+    *operands, result = (_operand(x.to(dtype), size, len(bands) > 1) for x in (*inputs, grad, out))
+    peak = _by_head(log_total, bands)
+    statistics = {"softmax_max": peak, "softmax_sum": torch.ones_like(peak), "attention_in": result}
+    grads = torch.ops.npu.npu_fusion_attention_grad(*operands, **statistics, **options, **hidden)
+    return tuple(
+        d.view(*x.shape[:3], size)[..., : x.shape[3]] for d, x in zip(grads, inputs, strict=False)
+    )

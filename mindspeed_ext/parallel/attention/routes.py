@@ -1,0 +1,122 @@
+"""How every rank's keys and values reach this rank, and how their gradients get home."""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_ext.parallel import schemes
+from mindspeed_ext.parallel.groups import ContextGroups, Team
+
+#: One rank's keys and values, or their gradients.
+Block = Sequence[Tensor]
+
+
+class _Transfer:
+    """Sends a block to one rank and receives one from another, in the background.
+
+    A team's twin group carries the values. So every member posts a batch in each group, whatever
+    the ring's length, and a backend that connects at first use finds them all there.
+    """
+
+    def __init__(self, block: Block, to: int, source: int, team: Team) -> None:
+        self._sent, self._received = block, [torch.empty_like(tensor) for tensor in block]
+        groups = [group for group in (team.group, team.twin) if group is not None]
+        batches: list[list[dist.P2POp]] = [[] for _ in groups]
+        for sent, received, (group, batch) in zip(
+            block, self._received, cycle(zip(groups, batches, strict=True))
+        ):
+            batch.append(dist.P2POp(dist.irecv, received, source, group))
+            batch.append(dist.P2POp(dist.isend, sent, to, group))
+        self._works = [work for batch in batches for work in dist.batch_isend_irecv(batch)]
+
+    def wait(self) -> Block:
+        """The block that came. The transfer then holds no memory."""
+        for work in self._works:
+            work.wait()
+        received, self._sent, self._received, self._works = self._received, [], [], []
+        return received
+
+
+class Ring:
+    """Blocks go round a window of neighbours, then on to the next. A plain ring's windows are 1."""
+
+    def __init__(self, groups: ContextGroups) -> None:
+        self.ring, self.window = groups.ring, groups.window
+
+    def _ahead(self, windows: int, places: int) -> int:
+        size = self.window.size
+        window, place = divmod(self.ring.index, size)
+        return ((window + windows) * size + (place + places) % size) % self.ring.size
+
+    def _pass(self, block: Block, windows: int, places: int) -> _Transfer:
+        to, source = (self.ring.ranks[self._ahead(n * windows, n * places)] for n in (1, -1))
+        return _Transfer(block, to, source, self.ring if windows else self.window)
+
+    def blocks(self, block: Block) -> Iterator[tuple[int, Block]]:
+        """Each rank's index and block, ours first. The next travels while one is in use.
+
+        The block for the next window leaves a whole lap early, since that link is the slow one.
+        """
+        laps, places = self.ring.size // self.window.size, self.window.size
+        for lap in range(laps):
+            next_lap = self._pass(block, 1, 0) if lap < laps - 1 else None
+            for place in range(places):
+                following = self._pass(block, 0, 1) if place < places - 1 else next_lap
+                yield self._ahead(-lap, -place), block
+                if following:
+                    block = following.wait()
+
+    def sum_home(self, gradients: Iterator[Block]) -> Block:
+        """From our share of each block's gradient, in the order of `blocks`, all shares of ours.
+
+        A running sum follows each block one step behind, and its last hop leads to the owner.
+        """
+        own, arriving = next(gradients), None
+        for used, share in enumerate(gradients, start=2):
+            if arriving:
+                _add(share, arriving.wait())
+            arriving = self._pass(share, int(used % self.window.size == 0), 1)
+        if arriving:
+            _add(own, arriving.wait())
+        return own
+
+
+class Gather:
+    """All blocks at once, in collectives. Memory then grows with the whole sequence."""
+
+    def __init__(self, groups: ContextGroups) -> None:
+        self.ring = groups.ring
+
+    def _order(self) -> list[int]:
+        return [(self.ring.index + step) % self.ring.size for step in range(self.ring.size)]
+
+    def blocks(self, block: Block) -> Iterator[tuple[int, Block]]:
+        wholes = [x.new_empty(self.ring.size, *x.shape) for x in block]
+        works = [
+            dist.all_gather_into_tensor(whole.flatten(0, 1), x, self.ring.group, async_op=True)
+            for whole, x in zip(wholes, block, strict=True)
+        ]
+        yield self.ring.index, block
+        for work in works:
+            work.wait()
+        for source in self._order()[1:]:
+            yield source, [whole[source] for whole in wholes]
+
+    def sum_home(self, gradients: Iterator[Block]) -> Block:
+        shares = dict(zip(self._order(), gradients, strict=True))
+        own = shares[self.ring.index]
+        for total, *parts in zip(own, *(shares[rank] for rank in sorted(shares)), strict=True):
+            dist.reduce_scatter_tensor(total, torch.cat(parts), group=self.ring.group)
+        return own
+
+
+def route(groups: ContextGroups) -> Ring | Gather:
+    return Gather(groups) if groups.kind == schemes.GATHER else Ring(groups)
+
+
+def _add(totals: Block, parts: Block) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part)

@@ -1,0 +1,1 @@
+"""Context parallelism for Megatron's local layers."""

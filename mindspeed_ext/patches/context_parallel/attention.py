@@ -1,0 +1,104 @@
+"""Local attention over a sequence that several ranks share."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
+from mindspeed_ext.parallel.groups import ContextGroups
+from mindspeed_ext.patches.context_parallel import limits
+from mindspeed_ext.patches.fused import attention as fused
+from mindspeed_ext.patches.fused.memo import once_per_tensor
+from mindspeed_ext.patches.fused.packing import on_host
+from mindspeed_ext.patches.groups import extra
+from mindspeed_ext.patches.windows import ATTENTION, build_with
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_arranged = once_per_tensor(arrange)
+
+
+@PATCHES.wrap(f"{ATTENTION}.__init__", reason="It asserts against context parallelism.", order=1)
+def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, (module, *args), kwargs)
+    config = call.arguments["config"]
+    if config.context_parallel_size == 1 and extra.context_size() == 1:
+        return original(module, *args, **kwargs)
+    build_with(original, call, context_parallel_size=1)
+    module.context_kind = call.arguments["cp_comm_type"]
+    if module.context_kind is None and isinstance(config.cp_comm_type, str):
+        module.context_kind = config.cp_comm_type  # Megatron passes none to cross-attention.
+    limits.check_module(module, extra.context_groups(module.context_kind))
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.transformer_layer.TransformerLayer.__init__",
+    reason="It indexes a list of cp_comm_type by a layer number that starts at 1.",
+    until="0.13",
+)
+def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    config = bind(original, (layer, *args), kwargs).arguments["config"]
+    kinds = config.cp_comm_type
+    config.cp_comm_type = [None, *kinds] if isinstance(kinds, list) else kinds
+    try:
+        original(layer, *args, **kwargs)
+    finally:
+        config.cp_comm_type = kinds
+
+
+@contextmanager
+def _own_draws(rank: int, device: torch.device) -> Iterator[None]:
+    """Megatron gives all ranks of a sequence one stream of random numbers; here each has its own.
+
+    The shared stream moves on by one draw on every rank, so recomputation and checkpoints, which
+    restore that stream, repeat these draws too.
+    """
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    state = generator.get_state()
+    digest = hashlib.blake2b(state.numpy().tobytes(), digest_size=7, key=str(rank).encode())
+    generator.manual_seed(int.from_bytes(digest.digest(), "little"))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+        torch.rand(1, device=device)
+
+
+def _documents(cu_seqlens: Tensor, padded: Tensor | None, tokens: int) -> Documents:
+    bounds = on_host(cu_seqlens)
+    return Documents.packed(bounds, bounds if padded is None else on_host(padded), tokens)
+
+
+def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor:
+    query, key, value = given["query"], given["key"], given["value"]
+    mask, packing, size = given["attention_mask"], given["packed_seq_params"], groups.whole.size
+    options = fused.options(module)
+    hidden = Hidden(fused.is_causal(module, packed=packing is not None))
+    if packing is None:
+        if mask is not None:
+            hidden = _arranged(mask, groups, len(query), len(key))
+        return attention(query, key, value, groups, hidden, **options)
+    options["documents"] = (
+        _documents(packing.cu_seqlens_q, packing.cu_seqlens_q_padded, len(query) * size),
+        _documents(packing.cu_seqlens_kv, packing.cu_seqlens_kv_padded, len(key) * size),
+    )
+    return attention(query[:, None], key[:, None], value[:, None], groups, hidden, **options)[:, 0]
+
+
+@PATCHES.wrap(f"{ATTENTION}.forward", reason="Stock sees only this rank's keys.", order=1)
+def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if "context_kind" not in vars(module):
+        return original(module, *args, **kwargs)
+    given = bind(original, (module, *args), kwargs).arguments
+    if lacking := fused.unsupported(module, given):
+        raise ConfigError(f"context-parallel attention does not support {lacking}")
+    groups = extra.context_groups(module.context_kind)
+    if fused.options(module)["dropout_p"] == 0:
+        return _attend(module, given, groups).flatten(-2).contiguous()
+    with fused.dropout_stream(module), _own_draws(groups.whole.index, given["query"].device):
+        return _attend(module, given, groups).flatten(-2).contiguous()

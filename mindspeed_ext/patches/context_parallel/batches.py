@@ -1,0 +1,88 @@
+"""Cutting packed batches among the ranks of a sequence, and averaging their loss."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_ext.parallel.attention.documents import Documents, positions
+from mindspeed_ext.patches.context_parallel.limits import is_ours
+from mindspeed_ext.patches.imports import usable
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_UNCUT = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
+
+
+def packed_indices(cu_seqlens: Tensor, tokens: int, size: int, rank: int) -> Tensor:
+    """The tokens that `rank` takes from a packed batch, given its padded cumulative lengths."""
+    bounds = cu_seqlens.flatten().tolist()
+    documents = Documents.packed(bounds, bounds, tokens)
+    documents.require_cut(size)
+    return positions(documents.slots, range(rank, rank + 1), size).to(cu_seqlens.device, copy=True)
+
+
+def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from megatron.core import parallel_state
+
+    given = bind(original, args, kwargs).arguments
+    size, rank = (
+        given["cp_size"] or parallel_state.get_context_parallel_world_size(),
+        given["cp_rank"],
+    )
+    batch, packing = original(**{**given, "cp_size": 1, "cp_rank": 0})
+    if size > 1:
+        rank = parallel_state.get_context_parallel_rank() if rank is None else rank
+        padded = given["cu_seqlens" if given["cu_seqlens_padded"] is None else "cu_seqlens_padded"]
+        for name, data in batch.items():
+            if name not in _UNCUT and data is not None:
+                batch[name] = data[:, packed_indices(padded, data.shape[1], size, rank)]
+    return batch, packing
+
+
+if not usable("transformer_engine"):
+    _REASON = "Only Transformer Engine cuts a packed batch for context parallelism."
+    _INDICES = SimpleNamespace(thd_get_partitioned_indices=packed_indices)
+    PATCHES.wrap(
+        "megatron.core.utils.get_thd_batch_on_this_cp_rank",
+        reason=_REASON,
+        since="0.16",
+        until="0.17",
+    )(_cut_packed)
+    PATCHES.replace("megatron.core.utils.tex", reason=_REASON, since="0.17", aliases=False)(
+        _INDICES
+    )
+    PATCHES.replace(
+        "megatron.core.datasets.data_schedule.tex", reason=_REASON, since="0.21", aliases=False
+    )(_INDICES)
+
+
+@PATCHES.wrap(
+    "megatron.core.pipeline_parallel.schedules.forward_step_calc_loss",
+    reason="Each rank divides by its own token count, which a loss mask makes unequal.",
+    since="0.16",
+)
+def one_mean_a_microbatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from megatron.core import parallel_state
+
+    call = bind(original, args, kwargs)
+    config, loss_func = call.arguments["config"], call.arguments["loss_func"]
+    averages = loss_func and not (
+        config.calculate_per_token_loss or call.arguments["collect_non_loss_data"]
+    )
+    if config.context_parallel_size == 1 or not averages or not is_ours(config):
+        return original(*args, **kwargs)
+
+    def weighted(output: Any) -> Any:
+        outputs = loss_func(output)
+        if len(outputs) != 3:
+            return outputs
+        loss, tokens, report = outputs
+        group, total = parallel_state.get_context_parallel_group(), tokens.clone()
+        torch.distributed.all_reduce(total, group=group)
+        return loss * (tokens.clamp(min=1) * group.size() / total.clamp(min=1)), tokens, report
+
+    call.arguments["loss_func"] = weighted
+    return original(*call.args, **call.kwargs)

@@ -1,0 +1,83 @@
+"""Every arrangement of ranks against the formula, and what dropout and memory do."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
+from tests.parallel.attention.cases import CASES, check, groups
+from tests.ranks import run_ranks
+
+#: Ulysses degree, ring length, window, a second group, kind.
+SMALL = [
+    (1, 2),
+    (1, 3, 1, True),
+    (4, 1),
+    (2, 2, 1, True),
+    (1, 4, 2),
+    (1, 4, 1, False, "all_gather"),
+]
+LARGE = [(1, 8), (8, 1), (3, 2), (2, 3), (1, 6, 2, True), (1, 6, 3), (1, 8, 4), (2, 4, 2, True)]
+
+
+def _all_cases(shapes):
+    for shape in [groups(*shape) for shape in shapes]:
+        for case in CASES if shape else ():
+            check(case, shape)
+
+
+def test_four_ranks_match_the_formula():
+    run_ranks(_all_cases, 4, SMALL)
+
+
+@pytest.mark.slow
+def test_eight_ranks_match_the_formula():
+    run_ranks(_all_cases, 8, LARGE)
+
+
+def _saved_bytes(shape, tokens=64):
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    inputs = [torch.randn(tokens // shape.whole.size, 1, 4, 8, requires_grad=True) for _ in "qkv"]
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        out = attention(*inputs, shape, Hidden(True), scale=1.0)
+    out.sum().backward()
+    return sum(saved.values())
+
+
+def _memory():
+    shapes = [groups(*shape) for shape in ((1, 1), (1, 4), (4, 1), (2, 2), (1, 4, 2))]
+    return [_saved_bytes(shape) for shape in shapes if shape]
+
+
+def test_what_a_rank_keeps_for_the_backward_pass_falls_as_one_over_cp():
+    alone, *shared = run_ranks(_memory, 4)[0]
+    assert shared == [alone // 4] * 4
+
+
+def _refusals():
+    ring, ulysses, x = groups(1, 2), groups(2, 1), torch.zeros(4, 1, 3, 2)
+
+    def refused(message, *inputs, shape=ring, **options):
+        with pytest.raises(ConfigError, match=message):
+            attention(*inputs, shape, Hidden(True), scale=1.0, **options)
+
+    refused(r"sequence length 6 is not divisible by 2 x CP 4 \(6 = 1 x 4 \+ 2\)", *[x[:3]] * 3)
+    refused("heads a rank 3 is not divisible by Ulysses degree 2", x, x, x, shape=ulysses)
+    refused("cannot use a key-value cache", x[:2], x, x)
+    uneven = Documents.packed([0, 2, 8], [0, 2, 8], 8)
+    refused("packed sequence 2 is not divisible by 2 x CP 4", x, x, x, documents=(uneven,) * 2)
+    with pytest.raises(ConfigError, match="do not fit 8 tokens"):
+        Documents.packed([0, 4, 12], [0, 4, 12], 8)
+    with pytest.raises(ConfigError, match=r"needs all 4 x 2 = 8 keys.*got \[1, 1, 4, 4\]"):
+        arrange(torch.zeros(4, 4, dtype=torch.bool), ring, 4, 4)
+    dist.barrier()
+
+
+def test_what_cannot_be_cut_is_refused_on_every_rank():
+    run_ranks(_refusals, 2)
