@@ -1,0 +1,103 @@
+"""Fill a model from safetensors files. Each rank reads its own slices and no others."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.hf import architecture, names, parts, source, team
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+#: These leave the weights' meaning alone, so a run may change them.
+_FREE = (
+    "layernorm_epsilon",
+    "softmax_scale",
+    "window_size",
+    "window_attn_skip_freq",
+    "moe_router_topk",
+)
+
+
+def load_weights(model: Any, weights: source.Location) -> None:
+    """Load a folder or a hub model into GPTModel chunks. Call it on every rank.
+
+    If the files do not fit the model, every rank raises ConfigError and no weight has changed.
+    """
+    what = f"cannot load {weights}"
+    found, padding = team.together(what, lambda: _find(parts.chunks_of(model), weights))
+
+    def copy() -> None:
+        for part, tensor, index in found:
+            part.write(tensor[index])
+        for rows in padding:
+            rows.zero_()
+
+    team.together(what, copy)
+
+
+def _find(
+    chunks: list[Any], weights: source.Location
+) -> tuple[list[tuple[parts.Part, Any, Any]], list[torch.Tensor]]:
+    folder = source.folder_of(weights, weights=True)
+    config = source.load_config(source.read_config(folder))
+    architecture.require_match(chunks[0].config, config, "its config.json", but=_FREE)
+    if chunks[0].share_embeddings_and_output_weights and not config.tie_word_embeddings:
+        raise ConfigError("the model ties its embeddings, which would discard lm_head")
+    tensors = _open(folder)
+    shared = tensors.get(names.EMBEDDING, tensors.get(names.HEAD))
+    if config.tie_word_embeddings and shared is not None:
+        tensors |= {names.EMBEDDING: shared, names.HEAD: shared}
+    mine, padding = parts.split(chunks, config)
+    return [(part, *_locate(tensors, part.box, config)) for part in mine], padding
+
+
+def _open(folder: Path) -> dict[str, Any]:
+    """Each tensor by name, mapped but not read."""
+    if (folder / SINGLE).is_file():
+        files = {SINGLE}
+    elif (folder / INDEX).is_file():
+        with source.explained(f"cannot read {INDEX}"):
+            files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    else:
+        raise ConfigError(f"it has no {SINGLE} or {INDEX}; pickled weights are never read")
+    tensors = {}
+    for name in sorted(files):
+        if Path(name).name != name:
+            raise ConfigError(f"{INDEX} names {name!r}, which is outside the folder")
+        with source.explained(f"cannot read {name}"):
+            file = source.require("safetensors").safe_open(folder / name, framework="pt")
+        tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    return tensors
+
+
+def _locate(tensors: dict[str, Any], box: parts.Box, config: Any) -> tuple[Any, tuple[Any, ...]]:
+    name, shape, index = box.name, box.whole, box.index
+    if name not in tensors:
+        name, shape, index = _stacked(box, config)
+    if name not in tensors:
+        raise ConfigError(f"it lacks {box.name}")
+    tensor = tensors[name]
+    if tuple(tensor.get_shape()) != shape:
+        raise ConfigError(f"{name} has shape {tensor.get_shape()}, not {list(shape)}")
+    if tensor.get_dtype() not in _FLOATS:
+        raise ConfigError(f"{name} is {tensor.get_dtype()}; quantized weights are not supported")
+    return tensor, index
+
+
+def _stacked(box: parts.Box, config: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
+    """Where the box is in transformers 5's own format, which has one tensor for all experts."""
+    name = box.name.replace("block_sparse_moe", "mlp")
+    if not (match := _EXPERT.fullmatch(name)):
+        return name, box.whole, box.index
+    kind = (names.PROJECTIONS + names.MIXTRAL_PROJECTIONS).index(match[3]) % 3
+    experts = getattr(config, "num_experts", None) or config.num_local_experts
+    expert, (height, width), (rows, columns) = int(match[2]), box.whole, box.index
+    if kind == 2:
+        return f"{match[1]}.down_proj", (experts, height, width), (expert, rows, columns)
+    rows = slice(kind * height + rows.start, kind * height + rows.stop)
+    return f"{match[1]}.gate_up_proj", (experts, 2 * height, width), (expert, rows, columns)

@@ -1,0 +1,70 @@
+"""Build GPTModel's chunks, and find their tensors in the unsharded model, on any release."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+from mindspeed_ext.patches import release
+
+
+def accepted(fn: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
+    """Those of `arguments` that this release's `fn` has."""
+    parameters = inspect.signature(fn).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def stages(config: Any) -> Iterator[int | None]:
+    """Visit each virtual stage, which megatron-core 0.12 reads from global state."""
+    if config.virtual_pipeline_model_parallel_size is None:
+        yield None
+    elif accepted(GPTModel, vp_stage=0):
+        yield from range(config.virtual_pipeline_model_parallel_size)
+    else:
+        before = parallel_state.get_virtual_pipeline_model_parallel_rank()
+        try:
+            for stage in range(config.virtual_pipeline_model_parallel_size):
+                parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
+                yield stage
+        finally:
+            parallel_state.set_virtual_pipeline_model_parallel_rank(before)
+
+
+def gpt_chunks(config: Any, transformer_engine: bool = False, **arguments: Any) -> list[Any]:
+    """This rank's GPTModel for each virtual stage. `arguments` are GPTModel's."""
+    first = parallel_state.get_pipeline_model_parallel_rank() == 0
+    last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+    last_stage = (config.virtual_pipeline_model_parallel_size or 1) - 1
+    chunks = []
+    for stage in stages(config):
+        at_stage = accepted(GPTModel, vp_stage=stage)
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(
+            config, transformer_engine, config.normalization, **at_stage
+        )
+        if getattr(config, "moe_shared_expert_gate", False) and not release.at_least("0.16"):
+            _gate_shared_experts(spec)
+        ends = {
+            "pre_process": first and not stage,
+            "post_process": last and (stage or 0) == last_stage,
+        }
+        chunks.append(GPTModel(config, spec, **ends, **at_stage, **arguments))
+    return chunks
+
+
+def _gate_shared_experts(block_spec: Any) -> None:
+    for layer in block_spec.layer_specs:
+        if shared := getattr(layer.submodules.mlp.submodules, "shared_experts", None):
+            shared.params["gate"] = True
+
+
+def shards(chunks: list[Any]) -> Iterator[Any]:
+    """Each ShardedTensor of the chunks. Leading axes, if any, count layers and then experts."""
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    for _, chunk in zip(stages(chunks[0].config), chunks, strict=True):
+        state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
+        apply_factories(state)
+        yield from (shard for shard in nested_values(state) if isinstance(shard, ShardedTensor))
