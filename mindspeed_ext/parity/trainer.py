@@ -1,7 +1,9 @@
 """One rank's training run, on megatron.core's own schedule, DDP and optimizer."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_ext import megatron_adaptor  # isort: split
@@ -18,7 +20,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 
 from mindspeed_ext.parity import batch, model
-from mindspeed_ext.parity.job import Job, Step
+from mindspeed_ext.parity.job import Job, Piece, Step
+from mindspeed_ext.patches.sharded import gathering
 
 _DEGREES = (
     "tensor_model_parallel_size",
@@ -44,25 +47,41 @@ class Trainer:
         megatron_adaptor.configure(**job.flags)
         config, self.chunks = self.build()
         self.config = config
-        self.ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **job.ddp)
-        halved = config.bf16 or config.fp16
-        self.models = [
-            DistributedDataParallel(
-                config, self.ddp_config, Float16Module(config, chunk) if halved else chunk
-            )
-            for chunk in self.chunks
-        ]
+        fields = {"grad_reduce_in_fp32": True, **job.ddp}
+        if job.flags.get("zero_stage"):
+            fields["use_distributed_optimizer"] = True
+        self.ddp_config = DistributedDataParallelConfig(**fields)
+        self.models = [self._wrap(chunk) for chunk in self.chunks]
         self.optimizer = get_megatron_optimizer(self._optimizer_config(), self.models)
         config.finalize_model_grads_func = finalize_model_grads
+        if config.fp16 or (job.update | job.optimizer).get("loss_scale"):
+            config.grad_scale_func = self.optimizer.scale_loss
         if self.ddp_config.overlap_grad_reduce:
-            no_sync = [chunk.no_sync for chunk in self.models]
-            config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+            config.no_sync_func = self._of_each_chunk("no_sync")
+        if self.ddp_config.overlap_param_gather and self.ddp_config.align_param_gather:
+            config.param_sync_func = self._of_each_chunk("start_param_sync")
+
+    def _wrap(self, chunk: Any) -> Any:
+        config, wrapper = self.config, DistributedDataParallel
+        if self.job.flags.get("zero_stage") == 2:
+            from megatron.core.distributed.fsdp import mcore_fsdp_adapter
+
+            wrapper = mcore_fsdp_adapter.FullyShardedDataParallel
+        halved = config.bf16 or config.fp16
+        return wrapper(config, self.ddp_config, Float16Module(config, chunk) if halved else chunk)
+
+    def _of_each_chunk(self, name: str) -> Any:
+        methods = [getattr(chunk, name) for chunk in self.models]
+        return methods if len(methods) > 1 else methods[0]
 
     def build(self) -> tuple[Any, list[Any]]:
         """Make the groups; return the config and this rank's model chunks."""
         config = model.transformer_config(self.job)
         degrees = {name: getattr(config, name) for name in _DEGREES}
-        parallel_state.initialize_model_parallel(**degrees, order=self.job.order)
+        instances = self.job.ddp.get("num_distributed_optimizer_instances", 1)
+        parallel_state.initialize_model_parallel(
+            **degrees, order=self.job.order, num_distributed_optimizer_instances=instances
+        )
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         return config, model.build_chunks(self.job, config)
 
@@ -73,20 +92,36 @@ class Trainer:
             adam_eps=1e-4,  # at the default, rounding in near-zero gradients decides the update
             clip_grad=0.5,
             bf16=self.config.bf16,
+            fp16=self.config.fp16,
+            initial_loss_scale=2**10,  # from the default, the first steps would all overflow
             params_dtype=self.config.params_dtype,
             use_distributed_optimizer=self.ddp_config.use_distributed_optimizer,
         )
+        overlap = self.ddp_config.overlap_param_gather
+        fields |= model.accepted(OptimizerConfig, overlap_param_gather=overlap)
         return OptimizerConfig(**fields | self.job.update | self.job.optimizer)
 
     def step(self, number: int) -> Step:
         """Train on global batch `number`, and record all that is compared."""
         losses = self.forward_backward(number)
-        self._gather_gradient_shards()
-        gradients = model.gradients(self.chunks)
+        gradients = self.gradients()
         _, norm, _ = self.optimizer.step()
-        return Step(
-            losses, gradients, None if norm is None else float(norm), model.weights(self.chunks)
-        )
+        return Step(losses, gradients, None if norm is None else float(norm), self.weights())
+
+    def gradients(self) -> list[Piece]:
+        """The reduced gradients, whole on every data-parallel rank, without the loss scale."""
+        scale = float(self.optimizer.get_loss_scale()) if self.config.grad_scale_func else 1
+        pieces = self._read(model.gradients, gathering.whole_gradients)
+        return [replace(piece, data=piece.data / scale) for piece in pieces]
+
+    def weights(self) -> list[Piece]:
+        return self._read(model.weights, gathering.whole_weights)
+
+    def _read(self, read: Callable[..., list[Piece]], whole: Callable[..., Any]) -> list[Piece]:
+        with contextlib.ExitStack() as stack:
+            for chunk in self.models:
+                stack.enter_context(whole(chunk))
+            return read(self.chunks)
 
     def forward_backward(self, number: int) -> dict[int, float]:
         """Compute the gradients of global batch `number`; return the losses, by microbatch."""
@@ -120,14 +155,3 @@ class Trainer:
         job, index = self.job, next(indices)
         text = self.sample(torch.Generator().manual_seed(step * job.microbatches + index)).cuda()
         return batch.forward(job, chunk, text, index)
-
-    def _gather_gradient_shards(self) -> None:
-        """Under the distributed optimizer a rank holds the sum only for its own shard."""
-        if not self.ddp_config.use_distributed_optimizer:
-            return
-        for chunk in self.models:
-            for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
-                group = buffer.data_parallel_group
-                for bucket in buffer.buckets:
-                    shard = bucket.grad_data.chunk(group.size())[group.rank()].clone()
-                    torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group=group)

@@ -36,14 +36,12 @@ _NEED_PACKAGE: dict[str, tuple[str, str]] = {
         for package, names in {
             "transformer_engine": (
                 "tp_comm_overlap",
-                "use_precision_aware_optimizer",
                 "delay_wgrad_compute",
                 "cpu_offloading_num_layers",
                 "fine_grained_activation_offloading",
                 "te_precision_config_file",
                 "symmetric_ar_type",
                 "use_legacy_models",
-                "optimizer_cpu_offload",
                 "defer_embedding_wgrad_compute",
                 "multi_latent_attention",  # on local layers, its gradients are wrong under TP
                 "qk_clip",
@@ -88,12 +86,19 @@ def refuse_unavailable(args: Namespace) -> None:
     if not usable("transformer_engine"):
         if args.transformer_impl not in ("local", "transformer_engine"):
             refused.append(f"--transformer-impl {args.transformer_impl} needs transformer_engine")
+        if args.use_precision_aware_optimizer and not args.optimizer_cpu_offload:
+            refused.append(
+                "--use-precision-aware-optimizer needs transformer_engine on CUDA, "
+                "or --optimizer-cpu-offload"
+            )
         if "moe_act" in (args.recompute_modules or ()):
             refused.append("--recompute-modules moe_act needs transformer_engine on CUDA")
     if here != "cuda":
         refused += [
             f"{flag} needs CUDA" for name, flag in _NEED_CUDA.items() if _is_set(args, name)
         ]
+        if _is_set(args, "use_megatron_fsdp"):
+            refused.append("--zero-stage 2 takes its place here")
         if args.moe_token_dispatcher_type == "flex":
             refused.append("--moe-token-dispatcher-type flex needs CUDA; use alltoall or allgather")
     if refused:

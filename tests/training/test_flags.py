@@ -19,9 +19,11 @@ def test_help_lists_our_flags_beside_megatrons(tmp_path, corpus):
     [
         ("--fp8-format hybrid --tp-comm-overlap", "--fp8-format needs .*--tp-comm-overlap needs"),
         ("--enable-cuda-graph", "--enable-cuda-graph needs CUDA"),
-        ("--context-parallel-size 2", "--context-parallel-size above 1 needs"),
         ("--num-experts 2 --moe-token-dispatcher-type flex", "flex needs CUDA"),
-        ("--use-torch-fsdp2 --optimizer-cpu-offload", "cpu-offload needs .*fsdp2 needs CUDA"),
+        (
+            "--use-torch-fsdp2 --use-precision-aware-optimizer",
+            "aware-optimizer needs .*2 needs CUDA",
+        ),
         ("--multi-latent-attention", "--multi-latent-attention needs"),
         ("--yaml-cfg job.yaml", "--yaml-cfg is not supported"),
         ("--split 9999,1,0", "the valid split of .* has no tokens"),

@@ -1,0 +1,1 @@
+"""The sharded optimizer: its buckets, offloading to the host, and ZeRO-2."""

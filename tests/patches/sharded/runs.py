@@ -1,0 +1,71 @@
+"""Many training runs in one world of ranks, and their comparison."""
+
+from dataclasses import replace
+
+import torch
+
+from mindspeed_ext.parity import Job, compare
+
+SHARDED = {"use_distributed_optimizer": True}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
+OFFLOAD = {"optimizer_cpu_offload": True}
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
+FP16 = {"fp16": True, "params_dtype": torch.float16}
+TIED = {"share_embeddings_and_output_weights": True, "position_embedding_type": "learned_absolute"}
+UNCLIPPED = {"clip_grad": 1e9}
+SMALL = Job(2, model={"num_layers": 2})
+
+
+def job(**fields):
+    return replace(SMALL, **fields)
+
+
+def trainer(job):
+    from megatron.core import parallel_state
+
+    from mindspeed_ext.parity.trainer import Trainer
+
+    parallel_state.destroy_model_parallel()
+    return Trainer(job)
+
+
+def train(job):
+    run = trainer(job)
+    return [run.step(number) for number in range(job.steps)]
+
+
+def train_all(jobs, train=train):
+    return {name: train(job) for name, job in jobs.items()}
+
+
+def train_through_an_overflow(job):
+    """In the second step, one gradient is infinite on the last rank. Also returns the scales."""
+    run, steps, scales = trainer(job), [], []
+    is_last = torch.distributed.get_rank() == job.world_size - 1
+
+    def spoil(module, inputs, output):
+        if is_last and len(steps) == 1:
+            output.register_hook(lambda grad: grad * torch.inf)
+
+    # The first layer's gradients stay finite, and so do some ranks' shards.
+    run.chunks[0].embedding.register_forward_hook(spoil)
+    for number in range(job.steps):
+        steps.append(run.step(number))
+        scales.append(float(run.optimizer.get_loss_scale()))
+    return steps, scales
+
+
+def differing(steps, others, kinds=("gradients", "weights")):
+    """The tensors that are not the same bit for bit."""
+    return [
+        f"step {number}, {kind}, {piece.key}"
+        for number, (step, other) in enumerate(zip(steps, others, strict=True))
+        for kind in kinds
+        for piece, twin in zip(getattr(step, kind), getattr(other, kind), strict=True)
+        if not torch.equal(piece.data, twin.data)
+    ]
+
+
+def errors(steps, others):
+    """The largest relative error of each kind."""
+    return {kind: error for kind, (error, _) in compare(steps, [others]).worst.items()}

@@ -1,0 +1,148 @@
+"""`--zero-stage 2` on megatron.core."""
+
+import pytest
+import torch
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parity import compare
+from mindspeed_ext.patches import release
+from tests.patches.sharded import runs
+from tests.patches.sharded.runs import BF16, FP16, OVERLAP, SHARDED, TIED, UNCLIPPED, job
+from tests.ranks import run_ranks
+
+needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
+ZERO = {"zero_stage": 2}
+MOE = {"num_layers": 2, "num_moe_experts": 4, "moe_router_topk": 2}
+GPT2 = {"num_layers": 2, "normalization": "LayerNorm", "add_bias_linear": True}
+TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+EP = {"expert_model_parallel_size": 2}
+RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
+
+
+def assert_match_one_process(jobs, world_size):
+    oracles = run_ranks(runs.train_all, 1, {name: job.oracle() for name, job in jobs.items()})[0]
+    ranks = run_ranks(runs.train_all, world_size, jobs)
+    failures = {n: compare(oracles[n], [rank[n] for rank in ranks]).failures() for n in jobs}
+    assert not {name: found for name, found in failures.items() if found}
+
+
+@needs_fsdp
+@pytest.mark.lane
+def test_two_ranks_match_one_process():
+    jobs = {
+        "tied": job(flags=ZERO, model=GPT2, gpt=TIED),
+        "overlap": job(flags=ZERO, ddp=OVERLAP, layout=RECOMPUTE),
+        "level 0": job(flags=ZERO | {"optimization_level": 0}),
+        "experts": job(flags=ZERO, model=MOE, ddp=OVERLAP),
+        "ep": job(flags=ZERO, model=MOE, layout=EP),
+        "tp alone": job(flags=ZERO, layout=TP),
+    }
+    assert_match_one_process(jobs, 2)
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_four_ranks_match_one_process():
+    jobs = {
+        "dp4": job(flags=ZERO, ddp={"average_in_collective": True}),
+        "tp": job(flags=ZERO, model=GPT2, gpt=TIED, layout=TP),
+        "ep": job(flags=ZERO, model=MOE, layout=EP, ddp=OVERLAP),
+        "tp, ep": job(flags=ZERO, model=MOE, layout=TP | EP),
+        "tp, ep, etp 1": job(
+            flags=ZERO, model=MOE, layout=TP | EP | {"expert_tensor_parallel_size": 1}
+        ),
+    }
+    assert_match_one_process(jobs, 4)
+
+
+@needs_fsdp
+@pytest.mark.lane
+def test_one_microbatch_a_rank_trains_the_same_bits_as_ddp_through_an_overflow():
+    """With more, the ranks' gradients are summed before the microbatches', and not after."""
+    update = UNCLIPPED | {"hysteresis": 1}
+    same = {"microbatches": 2, "update": update}
+    plain = {
+        (name, stage): job(**same, layout=layout, flags={"zero_stage": stage})
+        for name, layout in (("fp32", {}), ("bf16", BF16))
+        for stage in (0, 2)
+    }
+    for results in run_ranks(runs.train_all, 2, plain):
+        for name in ("fp32", "bf16"):
+            assert not runs.differing(results[name, 0], results[name, 2]), name
+    halved = {stage: job(**same, layout=FP16, flags={"zero_stage": stage}) for stage in (0, 2)}
+    for results in run_ranks(runs.train_all, 2, halved, runs.train_through_an_overflow):
+        (expected, _), (steps, scales) = results[0], results[2]
+        assert scales == [1024, 512, 512]
+        assert not runs.differing(expected, steps, ["weights"])
+
+
+def gradient_memory(job):
+    """Gradients held after a step's passes, and at most during them, over the weights' size."""
+    from mindspeed_ext.patches.sharded.memory import gradient_bytes
+
+    run, seen = runs.trainer(job), []
+    run.step(0)
+    for layer in run.chunks[0].decoder.layers:
+        layer.register_full_backward_hook(lambda *_: seen.append(gradient_bytes(run.models[0])))
+    run.forward_backward(1)
+    whole = sum(piece.data.nbytes for piece in run.weights())
+    return gradient_bytes(run.models[0]) / whole, max(seen) / whole
+
+
+@needs_fsdp
+def test_only_a_shard_of_the_gradients_is_kept():
+    same = {"world_size": 4, "model": {"num_layers": 12}, "microbatches": 8}
+    jobs = {1: job(**same, ddp=SHARDED), 2: job(**same, flags=ZERO)}
+    for results in run_ranks(runs.train_all, 4, jobs, gradient_memory):
+        assert min(results[1]) >= 1
+        kept, peak = results[2]
+        assert 0.25 <= kept < 0.28
+        assert kept < peak < 0.55
+
+
+def refusals():
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    from mindspeed_ext import megatron_adaptor
+
+    def wrap_in_ddp(stage):
+        run = runs.trainer(job())
+        megatron_adaptor.configure(zero_stage=stage)
+        DistributedDataParallel(run.config, DistributedDataParallelConfig(), run.chunks[0])
+
+    def start(**fields):
+        runs.trainer(job(**{"flags": ZERO} | fields))
+
+    cases = [
+        ("is 3, not 0, 1 or 2", start, {"flags": {"zero_stage": 3}}),
+        ("needs use_distributed_optimizer", wrap_in_ddp, {"stage": 1}),
+    ]
+    if release.at_least("0.16"):
+        cases += [
+            ("FullyShardedDataParallel", wrap_in_ddp, {"stage": 2}),
+            (
+                "--pipeline-model-parallel-size 2",
+                start,
+                {"layout": {"pipeline_model_parallel_size": 2}},
+            ),
+            ("-instances 2", start, {"ddp": {"num_distributed_optimizer_instances": 2}}),
+            ("with --optimizer-cpu-offload", start, {"optimizer": runs.OFFLOAD}),
+            ("with --optimizer sgd", start, {"update": {"optimizer": "sgd"}}),
+            ("with --dist-train", start, {"flags": ZERO | {"dist_train": True}}),
+        ]
+    else:
+        cases.append(("needs megatron-core 0.16 or later", start, {}))
+    for message, attempt, arguments in cases:
+        with pytest.raises(ConfigError, match=message):
+            attempt(**arguments)
+    torch.distributed.barrier()
+    return len(cases)
+
+
+@pytest.mark.lane
+def test_what_it_cannot_serve_is_refused_by_name_on_every_rank():
+    assert min(run_ranks(refusals, 2)) >= 3
