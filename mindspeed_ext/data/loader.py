@@ -1,0 +1,146 @@
+"""torchdata's loader, with a position that holds for any DP size and any number of workers."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.stateful import Stateful
+
+from mindspeed_ext.data.batches import Batches, require_count
+from mindspeed_ext.data.seeding import Scratch, SeededDataset, derive_seed
+from mindspeed_ext.errors import ConfigError
+
+#: Of `Loader.state_dict()`.
+FORMAT_VERSION = 1
+_END = object()
+
+
+class Loader(StatefulDataLoader):
+    """What `prepare_dataloader` returns. Each `iter()` is an epoch, or the rest of a loaded one."""
+
+    def __init__(self, dataset: Any, batches: Batches, **options: Any) -> None:
+        self._source, self._batches, self._options = dataset, batches, options
+        self._stateful = isinstance(dataset, Stateful)
+        if self._stateful and options.get("persistent_workers"):
+            raise ConfigError("a dataset with a state_dict cannot have persistent_workers.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'set_vital' is deprecated")
+            super().__init__(
+                SeededDataset(dataset),
+                batch_sampler=batches,
+                generator=torch.Generator(),  # or starting it would draw from dropout's
+                **{"snapshot_every_n_steps": int(self._stateful), **options},
+            )
+        # As on a loader with a DistributedSampler. DataLoader refuses to have them assigned.
+        vars(self).update(
+            sampler=batches, batch_size=batches.share.batch_size, drop_last=batches.drop_last
+        )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being read, or else the next one."""
+        return self._batches.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next one. A loaded position within that epoch is kept."""
+        self._batches.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        batches = self._batches
+        if batches.begun:
+            batches.place(batches.epoch + 1, 0)
+        batches.begun = True
+        return self._track(self._read(), batches.epoch, batches.position)
+
+    def _read(self) -> Iterator[Any]:
+        batches = self._batches
+        assert self.generator is not None
+        self.generator.manual_seed(derive_seed(batches.seed, batches.epoch, batches.share.rank, 1))
+        source = super().__iter__()
+        return source if self.num_workers else _on_lent_generators(source)
+
+    def _track(self, source: Iterator[Any], epoch: int, position: int) -> Iterator[Any]:
+        """Count what is handed out; the sampler itself is ahead by what workers prefetch."""
+        batches = self._batches
+        for batch in source:
+            position = min(position + batches.share.microbatch, batches.order.size)
+            batches.epoch, batches.position = epoch, position
+            yield batch
+        batches.place(epoch + 1, 0)
+
+    def stream_from(self, consumed_samples: int = 0) -> Iterator[Any]:
+        """Whole batches without end, after the first `consumed_samples` of the whole job.
+
+        Epochs follow each other with no sample dropped or repeated. The loader's own position is
+        neither used nor moved.
+        """
+        if self._stateful:
+            raise ConfigError(
+                "a count of consumed samples cannot restore a dataset that has a state_dict; "
+                "iterate the loader, and save its state_dict()."
+            )
+        consumed = require_count("consumed_samples", consumed_samples)
+        batches = dataclasses.replace(self._batches, endless=True)
+        batches.place(*divmod(consumed, batches.order.size))
+        return Loader(self._source, batches, **self._options)._stream()
+
+    def _stream(self) -> Iterator[Any]:
+        yield from self._read()  # so that workers start only if a batch is asked for
+
+    def _identity(self) -> dict[str, Any]:
+        """What must stay the same for a saved position to mean the same samples."""
+        batches = self._batches
+        identity = {
+            "order": batches.order.name,
+            "samples": batches.order.size,
+            "seed": batches.seed,
+        }
+        if self._stateful:
+            share = batches.share
+            identity.update(
+                dp_rank=share.rank, dp_size=share.replicas, num_workers=self.num_workers
+            )
+        return identity
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few plain values, the same on every rank, unless the dataset adds its own state."""
+        place = {"epoch": self._batches.epoch, "position": self._batches.position}
+        state = {"version": FORMAT_VERSION, **self._identity(), **place}
+        if self._stateful:
+            pending = self.next_iter_state or {}
+            state["dataset"] = pending if self._iterator is None else super().state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        version = state_dict.get("version") if isinstance(state_dict, dict) else None
+        if version != FORMAT_VERSION:
+            raise ConfigError(
+                f"the loader's state has format version {version!r}; "
+                f"this mindspeed_ext reads version {FORMAT_VERSION}."
+            )
+        for name, own in self._identity().items():
+            if (saved := state_dict.get(name)) != own:
+                raise ConfigError(
+                    f"the loader's state was saved with {name}={saved!r}, and this loader has "
+                    f"{name}={own!r}, so it cannot continue from there."
+                )
+        size = self._batches.order.size
+        self._batches.place(
+            require_count("the saved epoch", state_dict.get("epoch")),
+            require_count("the saved position", state_dict.get("position"), most=size),
+        )
+        super().load_state_dict(state_dict.get("dataset", {}))
+
+
+def _on_lent_generators(source: Iterator[Any]) -> Iterator[Any]:
+    """Without workers the dataset is read in the training process, whose streams must not move."""
+    scratch = Scratch()
+    while True:
+        with scratch.lent():
+            batch = next(source, _END)
+        if batch is _END:
+            return
+        yield batch
