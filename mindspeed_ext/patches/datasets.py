@@ -1,8 +1,9 @@
-"""Guards around Megatron's datasets."""
+"""Guards around Megatron's datasets, and the way into its training loop for our loader."""
 
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet
 
@@ -20,3 +21,21 @@ def refuse_empty_split(original: Callable[..., int], self: Any, num_tokens_per_e
             "--split divides whole documents, so give it a larger share or add documents"
         )
     return original(self, num_tokens_per_epoch)
+
+
+@PATCHES.wrap(
+    "megatron.training.training.build_pretraining_data_loader",
+    reason="A loader from `prepare_dataloader` continues from the checkpoint's consumed samples.",
+)
+def stream_our_loader(original: Callable[..., Any], dataset: Any, consumed_samples: int) -> Any:
+    if not hasattr(dataset, "stream_from"):
+        return original(dataset, consumed_samples)
+    flag = vars(settings.get()).get
+    if flag("full_validation"):
+        raise ConfigError("--full-validation cannot read a loader from prepare_dataloader.")
+    if dataset.batch_size not in (flag("micro_batch_size"), flag("eval_micro_batch_size")):
+        raise ConfigError(
+            f"prepare_dataloader got batch_size {dataset.batch_size}, but Megatron counts consumed "
+            f"samples by args.micro_batch_size, which is {flag('micro_batch_size')} on this rank."
+        )
+    return dataset.stream_from(consumed_samples)
