@@ -70,7 +70,7 @@ def split(chunks: list[Any], hf_config: Any) -> tuple[list[Part], list[torch.Ten
     parts, padding = [], []
     memory = {_memory(parameter) for chunk in chunks for parameter in chunk.parameters()}
     for shard in megatron.shards(chunks):
-        parts += _parts(shard, chunks[0].config, hf_config)
+        parts += of_shard(shard, chunks[0].config, hf_config)
         if _memory(shard.data) not in memory or shard.data.shape != shard.local_shape:
             raise ConfigError(f"{shard.key} is flattened or quantized, which is not supported")
         if shard.key in names.VOCABULARY:
@@ -83,7 +83,7 @@ def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _parts(shard: Any, config: Any, hf_config: Any) -> Iterator[Part]:
+def of_shard(shard: Any, config: Any, hf_config: Any) -> Iterator[Part]:
     leading = shard.prepend_axis_num
     (rows, *columns), (first, *across) = shard.global_shape[leading:], shard.global_offset[leading:]
     data = shard.data.detach()
