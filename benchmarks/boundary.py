@@ -58,7 +58,7 @@ def contestants(layout: tuple, shape: tuple[int, ...]) -> dict[str, Callable[[],
             bridge.send_backward(data)
 
     # The same bytes between the same ranks, with shapes known beforehand and no joining.
-    piece, peers = data[: shape[0] // max(side.dp for side in sides)], routes.peers(rank)
+    piece, peers = data[: shape[0] // max(side.dp for side in sides)], end.peers
     answering = [peer for peer in peers if sides[1].place(peer if sends else rank)[2] == 0]
 
     def raw() -> None:

@@ -54,7 +54,7 @@ def datasets(sample_counts, vp_stage=None):
 
 
 def model_provider(pre_process=True, post_process=True, config=None, **_):
-    """This rank's sub-model, or without --dist-train both."""
+    """The sub-model in use, or without --dist-train both."""
     args, parts = get_args(), {}
     config = config or arguments.core_transformer_config_from_args(args)
     if not args.dist_train or dist_train.is_in_subworld("vit"):
@@ -74,13 +74,15 @@ def loss_func(mask, losses):
     from megatron.core import parallel_state  # this release leaves the sum over replicas to us
 
     report = torch.stack([total.detach(), count])
+    torch.distributed.all_reduce(report, group=parallel_state.get_context_parallel_group())
+    count = report[1].int()
     torch.distributed.all_reduce(report, group=parallel_state.get_data_parallel_group())
     return total, count, {"lm loss": tuple(report)}
 
 
 def forward_step(batches, model):
     batch = torch.utils._pytree.tree_map(lambda tensor: tensor.cuda(), next(batches))
-    return model(batch), partial(loss_func, batch["labels"] != 0)
+    return model(batch), partial(loss_func, captioner.own_part(batch["labels"], 1) != 0)
 
 
 def main():

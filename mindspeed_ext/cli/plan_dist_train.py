@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_ext.cli import plan_model
 from mindspeed_ext.cli.plan_model import Plan
+from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.placement import Edge, Placement, Stage
 from mindspeed_ext.parallel import summary
@@ -31,7 +32,9 @@ class DistPlan(Plan):
 
     @property
     def memory_mb(self) -> int:
-        return max(plan.memory_mb for plan in self.plans.values())
+        config = self.placement.config
+        blocks = (config.residents(config.ranks(host).start) for host in config.hosts)
+        return max(sum(self.plans[model.name].memory_mb for model in block) for block in blocks)
 
     @property
     def _boundaries(self) -> list[Edge]:
@@ -42,6 +45,7 @@ class DistPlan(Plan):
         facts = [f"ranks {summary.shorten(layout.ranks)}", summary.headline(layout).split(": ")[1]]
         if size := self.micro_batch_sizes[model.name]:
             facts.append(f"micro-batch size {size}")
+        facts += [f"shared with {model.shares}"] * bool(model.shares)
         facts += ["main_dp"] * (model is config.main) + ["forward_only"] * model.forward_only
         return f"Sub-model {model.name}: {'; '.join(facts)}"
 
@@ -77,7 +81,7 @@ def build(config: Config, args: Namespace, passed_over: list[str]) -> DistPlan:
     placement = Placement.of(config, args.world_size, vars(args))
     plans, sizes, size = {}, {}, args.micro_batch_size
     for model in config.models:
-        sizes[model.name] = placement.micro_batch_size(model, size) if size else None
+        sizes[model.name] = Batches.of(placement, size).cuts[model.name].share if size else None
         own = vars(args) | model.args | {"micro_batch_size": sizes[model.name]}
         with model.blamed():
             layout = placement.layouts[model.name]

@@ -1,10 +1,10 @@
-"""Vision transformers that feed a GPT: in one process, or under `--dist-train` one part a rank."""
+"""Vision transformers that feed a GPT: in one process, or under `--dist-train` each on its own."""
 
 import copy
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.enums import AttnMaskType
@@ -17,15 +17,26 @@ from mindspeed_ext import dist_train
 PATCHES, PIXELS = 4, 16
 
 
+def own_part(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """This rank's two chunks of the sequence in `dim`, under context parallelism."""
+    size = parallel_state.get_context_parallel_world_size()
+    if size == 1:
+        return tensor
+    chunks, rank = tensor.chunk(2 * size, dim), parallel_state.get_context_parallel_rank()
+    return torch.cat([chunks[rank], chunks[-1 - rank]], dim)
+
+
 class ViT(MegatronModule):
     """Encodes a microbatch's images, of which a sample has any number."""
 
-    def __init__(self, config: Any, pre_process: bool, post_process: bool) -> None:
+    def __init__(
+        self, config: Any, pre_process: bool, post_process: bool, patches: int = PATCHES
+    ) -> None:
         super().__init__(config)
         self.pre_process, self.post_process = pre_process, post_process
         if pre_process:
             self.embedding = torch.nn.Linear(PIXELS, config.hidden_size)
-            self.position = torch.nn.Parameter(0.02 * torch.randn(PATCHES, 1, config.hidden_size))
+            self.position = torch.nn.Parameter(0.02 * torch.randn(patches, 1, config.hidden_size))
         spec = copy.deepcopy(get_gpt_decoder_block_spec(config, False, config.normalization))
         for layer in spec.layer_specs:
             layer.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
@@ -41,13 +52,13 @@ class ViT(MegatronModule):
         if self.pre_process:
             real = torch.arange(images.shape[1], device=counts.device) < counts[:, None]
             patches = images[real].transpose(0, 1).to(self.position.dtype)
-            hidden = self.embedding(patches) + self.position
+            hidden = own_part(self.embedding(patches) + self.position, 0)
             if self.config.sequence_parallel:
                 hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
         hidden = self.decoder(hidden, None)
         if not self.post_process:
             return hidden
-        split = ["sp"] if self.config.sequence_parallel else []
+        split = ["cp", "sp"] if self.config.sequence_parallel else ["cp"]
         return dist_train.Output(hidden, batch_dim=1, counts=counts.tolist(), split=split)
 
 
@@ -79,18 +90,19 @@ class Captioner(MegatronModule):
         tokens = batch["tokens"]
         positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         hidden = _embed(part, batch, positions, inputs) if self.pre_process else None
-        return part(tokens, positions, None, decoder_input=hidden, labels=batch["labels"])
+        tokens, positions, labels = (own_part(t, 1) for t in (tokens, positions, batch["labels"]))
+        return part(tokens, positions, None, decoder_input=hidden, labels=labels)
 
 
 def _embed(gpt: Any, batch: dict[str, Any], positions: Any, inputs: dict[str, Any]) -> Any:
     """The text's embeddings, with each image's features added at the start of its own text."""
     hidden = gpt.embedding(batch["tokens"], positions)
-    start, rest = hidden[:PATCHES], hidden[PATCHES:]
     for name, features in inputs.items():
         if features is not None:
             owners = torch.repeat_interleave(batch[name][1])
-            start = start.index_add(1, owners, features.to(start.dtype))
-    hidden = torch.cat([start, rest])
+            start, rest = hidden[: len(features)], hidden[len(features) :]
+            hidden = torch.cat([start.index_add(1, owners, features.to(start.dtype)), rest])
+    hidden = own_part(hidden, 0)
     if gpt.config.sequence_parallel:
         return tensor_parallel.scatter_to_sequence_parallel_region(hidden)
     return hidden

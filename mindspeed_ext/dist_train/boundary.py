@@ -1,10 +1,11 @@
 """The two ends of an edge: outputs go straight to the ranks that need them, and gradients return.
 
-Within a transfer, every rank posts headers before tensors, and takes its peers in ascending order.
+A transfer has three phases: envelopes, the rest of long envelopes, and tensors. In each, a rank
+takes its peers in ascending order. The generators here pause between phases, for `wire.exchange`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from mindspeed_ext.dist_train.merging import merge
 from mindspeed_ext.dist_train.message import Header, Leaf
 from mindspeed_ext.dist_train.output import Output
 from mindspeed_ext.dist_train.routes import Routes
-from mindspeed_ext.dist_train.wire import INLINE_BYTES, Wire, unpack
+from mindspeed_ext.dist_train.wire import INLINE_BYTES, Wire, finish, unpack
 from mindspeed_ext.errors import ConfigError
 
 _PLANS_KEPT = 256
@@ -73,9 +74,8 @@ class Crossing:
 
 
 class _End:
-    def __init__(self, routes: Routes, rank: int, wire: Wire) -> None:
-        self.routes, self.rank, self.wire = routes, rank, wire
-        self.peers = routes.peers(rank)
+    def __init__(self, routes: Routes, rank: int, wire: Wire, peers: list[int]) -> None:
+        self.routes, self.rank, self.wire, self.peers = routes, rank, wire, peers
 
     def _plan_with(self, plan: Plan, peer: int, header: Header, starts: Any = None) -> None:
         """Add the traffic with `peer`. A receiver gives where that replica's rows start."""
@@ -103,12 +103,19 @@ def _shifted(index: tuple[slice, ...], dim: int | None, by: int) -> tuple[slice,
 
 class Sender(_End):
     def __init__(self, routes: Routes, rank: int, wire: Wire, is_boundary: bool = True) -> None:
-        super().__init__(routes, rank, wire)
+        super().__init__(routes, rank, wire, routes.receivers(rank))
         self.is_boundary = is_boundary
         self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
 
     def send(self, output: Any, samples: int, gradients: bool, sharded: bool = False) -> Crossing:
         """Start to send `output`. `sharded`: the sub-model splits its sequences over ranks."""
+        sent = finish(self.sending(output, samples, gradients, sharded))
+        self.wire.end_batch()
+        return sent
+
+    def sending(
+        self, output: Any, samples: int, gradients: bool, sharded: bool
+    ) -> Generator[None, None, Crossing]:
         values: list[Any] = []
         tree = message.flatten(output, values)
         leaves = tuple(self._leaf(value, samples, gradients, sharded) for value in values)
@@ -121,10 +128,9 @@ class Sender(_End):
             if (contents := [part[1:] for part in parts]) != before:  # TP peers get the same
                 envelope, before = wire.envelope(encoded, [p.of(data) for p in parts]), contents
             envelopes[peer] = envelope
-        wire.send_envelopes(envelopes)
+        yield from wire.send_envelopes(envelopes)
         for part in plan.forward:
             wire.send(part.of(data), part.peer)
-        wire.end_batch()
         return Crossing(header, tensors, plan)
 
     def _leaf(self, value: Any, samples: int, gradients: bool, sharded: bool) -> Leaf | None:
@@ -179,14 +185,17 @@ class Sender(_End):
 
 class Receiver(_End):
     def __init__(self, routes: Routes, rank: int, wire: Wire) -> None:
-        super().__init__(routes, rank, wire)
+        super().__init__(routes, rank, wire, routes.senders(rank))
         self.speakers = [peer for peer in self.peers if routes.speaks(peer, rank)]
         self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
 
     def expect(self, samples: int) -> Crossing:
         """Read the headers, and start to receive the tensors."""
+        return finish(self.expecting(samples))
+
+    def expecting(self, samples: int) -> Generator[None, None, Crossing]:
         wire = self.wire
-        envelopes = wire.receive_envelopes(self.speakers)
+        envelopes = yield from wire.receive_envelopes(self.speakers)
         header, plan = self._plan(samples, *(data for data, _, _ in envelopes))
         tensors: list[Any] = [
             leaf and wire.empty(leaf.shape, leaf.torch_dtype) for leaf in header.leaves
@@ -212,6 +221,10 @@ class Receiver(_End):
         return message.unflatten(received.header.tree, iter(received.tensors))
 
     def return_gradients(self, received: Crossing) -> None:
+        self.post_gradients(received)
+        self.wire.end_batch()
+
+    def post_gradients(self, received: Crossing) -> None:
         """A tensor that the loss did not depend on returns zeros."""
         for part in received.plan.backward:
             tensor = received.tensors[part.leaf]
@@ -219,7 +232,6 @@ class Receiver(_End):
                 tensor.new_zeros(part.shape) if tensor.grad is None else tensor.grad[part.box]
             )
             self.wire.send(gradient, part.peer)
-        self.wire.end_batch()
 
     def _make_plan(self, samples: int, *encoded: bytes) -> tuple[Header, Plan]:
         headers = dict(zip(self.speakers, map(message.decode, encoded), strict=True))

@@ -15,6 +15,7 @@ DEGREES = (
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
 )
+FROZEN_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class SubModel:
     context_parallel_size: int = 1
     expert_model_parallel_size: int = 1
     expert_tensor_parallel_size: int | None = None
+    #: The later sub-model, its host, on whose ranks it runs.
+    shares: str | None = None
+    #: How many of the job's microbatches make one of its own. See `batches`.
+    span: int | None = None
+    run_ahead: int | None = None
     forward_only: bool = False
     main_dp: bool = False
     inputs: tuple[str, ...] = ()
@@ -34,6 +40,8 @@ class SubModel:
     hccl: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: Megatron's arguments for the model's shape, where they differ from the command line's.
     args: dict[str, Any] = field(default_factory=dict)
+    #: What it costs, as far as `args` does not tell. See `costs`.
+    cost: dict[str, Any] = field(default_factory=dict)
     #: The file and line of its entry.
     source: str = ""
 
@@ -41,6 +49,11 @@ class SubModel:
     def degrees(self) -> dict[str, Any]:
         """Its sizes, as `TransformerConfig` and `initialize_model_parallel` take them."""
         return {name: getattr(self, name) for name in DEGREES}
+
+    @property
+    def ahead(self) -> int:
+        """How many of its own microbatches it may run before the first of them is needed."""
+        return self.run_ahead or (FROZEN_AHEAD if self.forward_only else 1)
 
     def error(self, message: object) -> ConfigError:
         return ConfigError(f"{self.source}: sub-model '{self.name}': {message}")
@@ -68,6 +81,7 @@ class Config:
             if model.name.lower() in map(str.lower, earlier):  # as folders may ignore case
                 raise model.error("name is taken by an earlier sub-model")
             self._check_inputs(model, earlier)
+            self._check_sharing(model)
             earlier[model.name] = model
         for model in self.models[:-1]:
             if not self.consumers(model):
@@ -77,6 +91,25 @@ class Config:
         first, *others = [model for model in self.models if model.main_dp] or [self.last]
         if others:
             raise others[0].error(f"main_dp is already set on '{first.name}'")
+        for model in (first, self.last):
+            if (model.span or 1) > 1:
+                raise model.error("span is for sub-models that have neither main_dp nor the loss")
+
+    def _check_sharing(self, model: SubModel) -> None:
+        if model.run_ahead and not (model.shares or model.forward_only):
+            raise model.error("run_ahead needs forward_only or shares")
+        if model.shares is None:
+            return
+        hosts = {m.name: m for m in self.models[model.model_index + 1 :] if not m.shares}
+        if model.shares not in hosts:
+            raise model.error(
+                f"shares: {model.shares!r} is not a later sub-model with ranks of its own "
+                f"(those: {', '.join(hosts) or 'none'})"
+            )
+        if model.world_size != (size := hosts[model.shares].world_size):
+            raise model.error(
+                f"it shares all {size} ranks of '{model.shares}', so leave out its world_size"
+            )
 
     @staticmethod
     def _check_inputs(model: SubModel, earlier: dict[str, SubModel]) -> None:
@@ -112,17 +145,30 @@ class Config:
         return [other for other in self.models if model.name in other.inputs]
 
     def ranks(self, model: SubModel) -> range:
-        first = sum(other.world_size for other in self.models[: model.model_index])
+        host = self.named(model.shares) if model.shares else model
+        first = sum(
+            other.world_size for other in self.hosts if other.model_index < host.model_index
+        )
         return range(first, first + model.world_size)
 
+    @property
+    def hosts(self) -> list[SubModel]:
+        """The sub-models with ranks of their own."""
+        return [model for model in self.models if not model.shares]
+
     def at(self, rank: int) -> SubModel:
+        """The sub-model that owns `rank`."""
+        return self.residents(rank)[-1]
+
+    def residents(self, rank: int) -> list[SubModel]:
+        """The sub-models that run on `rank`; their host is the last."""
         self.check_world(rank + 1, at_most=True)
-        return next(model for model in self.models if rank in self.ranks(model))
+        return [model for model in self.models if rank in self.ranks(model)]
 
     def check_world(self, world_size: int, at_most: bool = False) -> None:
         total = self.ranks(self.last).stop
         if world_size > total or (world_size < total and not at_most):
-            terms = " + ".join(f"{model.name} {model.world_size}" for model in self.models)
+            terms = " + ".join(f"{model.name} {model.world_size}" for model in self.hosts)
             raise ConfigError(
                 f"{self.path}: world_size adds up to {terms} = {total}, "
                 f"but the job has {'at least ' * at_most}{world_size} ranks."

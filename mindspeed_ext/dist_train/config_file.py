@@ -17,9 +17,22 @@ from mindspeed_ext.parallel.layout import WORLD
 #: The last two are MindSpeed's, and choose between behaviours that are all available here.
 _TOP_KEYS = ("model_config", "model_name", "use_multiparam_send_recv")
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n\0]*|(?<!\S)/\*.*?\*/', re.DOTALL)
+_NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def read(path: str) -> Config:
+    entries = read_entries(path)
+    sizes = {entry["name"]: entry.get("world_size", 0) for entry in entries}
+    for entry in entries:
+        if "shares" in entry:
+            entry.setdefault("world_size", sizes.get(entry["shares"], 0))
+        elif "world_size" not in entry:
+            raise ConfigError(f"{entry['source']}: this sub-model has no world_size")
+    return Config(path, tuple(SubModel(**entry) for entry in entries))
+
+
+def read_entries(path: str) -> list[dict[str, Any]]:
+    """The fields of each `SubModel`, as far as the file gives them."""
     file = Document(path, _without_comments)
     node = file.entries(file.root, str, "model_config:").get("dist_config", (None, file.root))[1]
     if "model_config" not in file.entries(node, str, "model_config:"):
@@ -31,7 +44,7 @@ def read(path: str) -> Config:
     if not any("inputs" in entry for entry in entries):
         for before, entry in pairwise(entries):
             entry["inputs"] = (before["name"],)
-    return Config(path, tuple(SubModel(**entry) for entry in entries))
+    return entries
 
 
 def _without_comments(source: str) -> str:
@@ -58,11 +71,11 @@ def _entry(file: Document, node: Node, index: int) -> dict[str, Any]:
     readers = _READERS | {
         "hccl": lambda value: _hccl(file, value),
         "args": lambda value: _values(file, value, _ARGS, "num_layers: 24"),
+        "cost": lambda value: _values(file, value, _COST, "forward_ms: 12.5"),
     }
     entry = _values(file, node, readers, "name: vit")
-    for key in ("name", "world_size"):
-        if key not in entry:
-            raise file.error(node, f"this sub-model has no {key}")
+    if "name" not in entry:
+        raise file.error(node, "this sub-model has no name")
     if entry.setdefault("model_index", index) != index:
         raise file.error(
             node,
@@ -103,6 +116,29 @@ def _size_or_none(node: Node) -> int | None:
     return None if kind(node) == "null" else _whole(1)(node)
 
 
+def _amount(node: Node) -> float:
+    number = kind(node) in ("int", "float", "str") and _NUMBER.fullmatch(node.value)
+    if not number or float(node.value) > 1e15:
+        raise _Expected("a number from 0 to 1e15, such as 12.5 or 7e9")
+    return float(node.value)
+
+
+def _amounts(node: Node) -> tuple[float, ...]:
+    amounts = tuple(map(_amount, node.value if kind(node) == "seq" else [node]))
+    if not any(amounts):
+        raise _Expected("a list with a number above 0")
+    return amounts
+
+
+def _choice(*words: str) -> Callable[[Node], str | None]:
+    def choice(node: Node) -> str | None:
+        if kind(node) != "null" and node.value not in words:
+            raise _Expected(f"{', '.join(words)} or null")
+        return None if kind(node) == "null" else str(node.value)
+
+    return choice
+
+
 def _switch(node: Node) -> bool:
     if kind(node) != "bool" or node.value.lower() not in SafeLoader.bool_values:
         raise _Expected("true or false")
@@ -127,8 +163,8 @@ def _hccl(file: Document, node: Node) -> dict[str, Any]:
 
 
 _READERS: dict[str, Callable[[Node], Any]] = {
-    "name": _name,
-    **dict.fromkeys(("world_size", *DEGREES), _whole(1)),
+    **dict.fromkeys(("name", "shares"), _name),
+    **dict.fromkeys(("world_size", *DEGREES, "span", "run_ahead"), _whole(1)),
     **dict.fromkeys(("forward_only", "main_dp", "auto_tuning_flag"), _switch),
     "model_index": _whole(0),
     "inputs": _names,
@@ -143,6 +179,7 @@ _ARGS: dict[str, Callable[[Node], Any]] = {
             "kv_channels",
             "seq_length",
             "max_position_embeddings",
+            "moe_router_topk",
         ),
         _whole(1),
     ),
@@ -153,8 +190,17 @@ _ARGS: dict[str, Callable[[Node], Any]] = {
             "moe_ffn_hidden_size",
             "decoder_first_pipeline_num_layers",
             "decoder_last_pipeline_num_layers",
+            "recompute_num_layers",
         ),
         _size_or_none,
     ),
-    "sequence_parallel": _switch,
+    **dict.fromkeys(("sequence_parallel", "swiglu"), _switch),
+    "recompute_granularity": _choice("full", "selective"),
+    "recompute_method": _choice("uniform", "block"),
+}
+_COST: dict[str, Callable[[Node], Any]] = {
+    "units": _amounts,
+    "vocab_size": _whole(0),
+    **dict.fromkeys(("forward_ms", "backward_ms", "overhead_ms", "update_ms"), _amount),
+    **dict.fromkeys(("parameters", "activation_mb", "output_mb"), _amount),
 }

@@ -1,14 +1,13 @@
 """Which ranks run which stage of which sub-model, and which samples they take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mindspeed_ext.dist_train.config import Config, SubModel
+from mindspeed_ext.dist_train.config import Config
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel import flags
-from mindspeed_ext.parallel.divisibility import require_divisible
 from mindspeed_ext.parallel.layout import Layout
 
 
@@ -46,6 +45,11 @@ class Side:
         rest, tp = divmod(self.ranks.index(rank), self.tp)
         return *divmod(rest, self.cp), tp
 
+    def team(self, index: int, teams: int) -> "Side":
+        size = len(self.ranks) // teams
+        ranks = self.ranks[index * size : (index + 1) * size]
+        return Side(self.dp // teams, self.cp, self.tp, ranks)
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -66,33 +70,16 @@ class Placement:
             raise ConfigError(f"--dist-train does not support {axes[0]}.")
         layouts = {}
         for model in config.models:
-            own = values | model.degrees | {"rank_offset": config.ranks(model).start}
+            own = values | model.args | model.degrees | {"rank_offset": config.ranks(model).start}
             with model.blamed():
                 layouts[model.name] = layout_from(own, model.world_size)
         return cls(config, layouts)
 
-    def micro_batch_size(self, model: SubModel, size: int, flag: str = "--micro-batch-size") -> int:
-        """A replica's share of a microbatch, of which each main replica takes `size` samples."""
-        main, dp = self.config.main.name, self.layouts[model.name].dp
-        samples = size * self.layouts[main].dp
-        if samples % dp:
-            works = next(n for n in range(size, size + dp) if n * self.layouts[main].dp % dp == 0)
-            raise model.error(
-                f"a microbatch has {flag} {size} x DP {self.layouts[main].dp} of '{main}' "
-                f"(main_dp) = {samples} samples, which its DP {dp} does not divide. "
-                f"{flag} {works} would do."
-            )
-        return samples // dp
+    def coordinate(self, name: str, rank: int, axis: str) -> int:
+        return self.layouts[name].dense.coordinate(rank, axis)
 
-    def check_global_batch(self, size: int, micro_batch_size: int) -> None:
-        main = self.config.main
-        factors = {"--micro-batch-size": micro_batch_size, "DP": self.layouts[main.name].dp}
-        with main.blamed():
-            require_divisible("--global-batch-size", size, factors)
-
-    def stage_of(self, rank: int) -> Stage:
-        name = self.config.at(rank).name
-        return Stage(name, self.layouts[name].dense.coordinate(rank, "pp"))
+    def stage_of(self, rank: int, name: str) -> Stage:
+        return Stage(name, self.coordinate(name, rank, "pp"))
 
     def last_stage(self, name: str) -> Stage:
         return Stage(name, self.layouts[name].pp - 1)
@@ -108,12 +95,9 @@ class Placement:
         return edges
 
     @cached_property
-    def depths(self) -> dict[Stage, int]:
-        """For each stage, how many follow it on its longest way to the loss."""
-        depths = {self.last_stage(self.config.last.name): 0}
-        for source, target in reversed(self.edges):
-            depths[source] = max(depths.get(source, 0), depths[target] + 1)
-        return depths
+    def stages(self) -> list[Stage]:
+        """Each one comes after all those that feed it."""
+        return [Stage(name, n) for name, layout in self.layouts.items() for n in range(layout.pp)]
 
     def side(self, stage: Stage) -> Side:
         layout = self.layouts[stage.model]
@@ -122,9 +106,12 @@ class Placement:
         ranks.sort(key=lambda rank: [where(rank, axis) for axis in ("dp", "cp", "tp")])
         return Side(layout.dp, layout.cp, layout.tp, tuple(ranks))
 
-    def sides(self, edge: Edge, rank: int) -> tuple[Side, Side]:
-        """Both ends as `rank` sees them: inside a sub-model, it has only its one neighbour."""
-        source, target = self.side(edge.source), self.side(edge.target)
+    def sides(self, edge: Edge, rank: int, turns: Iterable[tuple[int, int]]) -> tuple[Side, Side]:
+        """Both ends as `rank` sees them, given the (team, span) whose turn it is at each.
+
+        Inside a sub-model, it has only its one neighbour.
+        """
+        source, target = (self.side(s).team(*turn) for s, turn in zip(edge, turns, strict=True))
         if edge.is_boundary:
             return source, target
         place = (source if rank in source.ranks else target).place(rank)

@@ -35,13 +35,13 @@ class Routes:
             and target_dp * ours < (source_dp + 1) * theirs
         )
 
-    def peers(self, rank: int) -> list[int]:
+    def receivers(self, sender: int) -> list[int]:
         """In ascending order, the ranks at the other end that have samples in common with it."""
-        source, target = self.source, self.target
-        if rank in source.ranks:
-            dp = source.place(rank)[0]
-            return sorted(r for r in target.ranks if self.meet(dp, target.place(r)[0]))
-        dp = target.place(rank)[0]
+        dp, target = self.source.place(sender)[0], self.target
+        return sorted(r for r in target.ranks if self.meet(dp, target.place(r)[0]))
+
+    def senders(self, receiver: int) -> list[int]:
+        dp, source = self.target.place(receiver)[0], self.source
         return sorted(r for r in source.ranks if self.meet(source.place(r)[0], dp))
 
     def speaks(self, sender: int, receiver: int, split: tuple[str, ...] = ()) -> bool:

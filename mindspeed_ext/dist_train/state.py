@@ -1,11 +1,13 @@
 """What this rank knows of the job, and the questions that user code may ask."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement, Stage
 from mindspeed_ext.errors import ConfigError
@@ -17,18 +19,26 @@ class Session:
 
     placement: Placement
     rank: int
-    #: The ranks of this sub-model.
+    #: The ranks of this rank's sub-models.
     group: Any
     #: The ranks of all sub-models that train.
     trained_group: Any
-    pipeline: Any
+    #: The sub-model in use: the host, but inside `use`.
+    model: SubModel
+    #: Gives Megatron's globals from the sub-model of the first name to that of the second.
+    switch: Callable[[str, str], None]
+    pipeline: Any = None
     #: What the current microbatch received, during its forward step.
     inputs: dict[str, Any] = field(default_factory=dict)
     has_stepped: bool = False
+    #: Those of guests, until their host's is made.
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    #: By name, what `pretrain` would hold of each guest, if it knew of them.
+    guests: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def model(self) -> SubModel:
-        return self.placement.config.at(self.rank)
+    def residents(self) -> list[SubModel]:
+        return self.placement.config.residents(self.rank)
 
     @property
     def ranks(self) -> range:
@@ -36,7 +46,7 @@ class Session:
 
     @property
     def stage(self) -> Stage:
-        return self.placement.stage_of(self.rank)
+        return self.placement.stage_of(self.rank, self.model.name)
 
     @property
     def has_loss(self) -> bool:
@@ -79,15 +89,41 @@ def _rank() -> int:
 
 
 def get_dist_model_config(name: str | None = None, rank: int | None = None) -> SubModel:
-    """The entry of the sub-model `name`, or of the one on `rank`; by default, this rank's."""
+    """The entry of the sub-model `name`, or of the owner of `rank`; by default, the one in use."""
     if name is not None:
         return require_config().named(name)
+    if rank is None and session:
+        return session.model
     return require_config().at(_rank() if rank is None else rank)
 
 
+def get_local_names() -> list[str]:
+    """The sub-models on this rank: those that share it, and last the one that owns it."""
+    return [model.name for model in require_config().residents(_rank())]
+
+
+@contextmanager
+def use(name: str) -> Iterator[None]:
+    """Let Megatron's groups, arguments and random state be those of the local sub-model `name`."""
+    here = require_session()
+    before, model = here.model, here.placement.config.named(name)
+    if model is before:
+        yield
+        return
+    if here.rank not in here.placement.config.ranks(model):
+        raise model.error(f"it does not run on rank {here.rank}")
+    here.switch(before.name, name)
+    here.model = model
+    try:
+        yield
+    finally:
+        here.switch(name, before.name)
+        here.model = before
+
+
 def is_in_subworld(name: str) -> bool:
-    """Whether this rank runs the sub-model `name`."""
-    return get_dist_model_config(name) is get_dist_model_config()
+    """Whether `name` is the sub-model in use on this rank."""
+    return get_dist_model_config(name).name == get_dist_model_config().name
 
 
 def is_forward_only_model() -> bool:
@@ -110,9 +146,22 @@ def is_pipeline_last_stage(is_global: bool = False) -> bool:
 def get_micro_batch_size(size: int) -> int:
     """This sub-model's micro-batch size, when that of the `main_dp` one is `size`."""
     here = require_session()
-    for model in here.placement.config.models:  # so that all ranks refuse together
-        here.placement.micro_batch_size(model, size, "micro-batch size")
-    return here.placement.micro_batch_size(here.model, size)
+    return Batches.of(here.placement, size, "micro-batch size").cuts[here.model.name].share
+
+
+def get_num_microbatches(global_batch_size: int, size: int) -> int:
+    """This sub-model's forward steps a replica, when the main micro-batch size is `size`."""
+    here = require_session()
+    batches = Batches.of(here.placement, size, "micro-batch size")
+    count = batches.microbatches(global_batch_size, "the global batch size")
+    return count // batches.cuts[here.model.name].span
+
+
+def get_checkpoint_folder(folder: str | Path) -> Path:
+    """The folder of the sub-model in use, given the one that `saving` or `loading` gave."""
+    path = Path(folder).parents[1] / require_session().model.name / Path(folder).name
+    path.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def get_inputs() -> dict[str, Any]:

@@ -1,11 +1,19 @@
-"""Each sub-model on its own ranks, with its own layout."""
+"""Each sub-model with its own layout, on its own ranks or on another's."""
 
 from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext.dist_train import flags, state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.dist_train import arguments, groups, optimizer, schedule, training
+from mindspeed_ext.patches.dist_train import (
+    arguments,
+    groups,
+    guests,
+    optimizer,
+    samplers,
+    schedule,
+    training,
+)
 from mindspeed_ext.patching import PatchManager
 
 
@@ -18,9 +26,11 @@ class DistTrain(Feature):
     def validate_args(self, args: Namespace) -> None:
         if args.dist_train and not self.in_level(args):
             raise ConfigError(f"--dist-train needs --optimization-level {self.level}.")
-        state.config = flags.read(args)
+        flags.read(args)
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
+        state.config = flags.read(args)
         arguments.PATCHES.register(patch_manager)
-        for module in (groups, schedule, optimizer, training):
+        guests.PATCHES.register(patch_manager, when=guests.has_guests)
+        for module in (groups, schedule, optimizer, samplers, training):
             module.PATCHES.register(patch_manager, when=state.is_running)

@@ -1,11 +1,14 @@
 """What to train, and what a rank brings back."""
 
 from dataclasses import dataclass, field, replace
+from math import gcd, lcm
 from typing import Any
 
 import torch
 
 from mindspeed_ext.dist_train import config_file
+from mindspeed_ext.dist_train.batches import Batches
+from mindspeed_ext.dist_train.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,50 @@ class MultimodalJob(Job):
     #: The sub-models: ViTs, and last the GPT, which takes them all as inputs.
     names: tuple[str, ...] = ("vit", "gpt")
     frozen: tuple[str, ...] = ()
+    patches: int = 4
+    #: "whole" balances the GPT's microbatches by their images, and "samples" single samples.
+    balance: str = ""
 
     @classmethod
     def for_config(cls, path: str, **fields: Any) -> "MultimodalJob":
-        models = config_file.read(path).models
+        """Sizes, given or not, are rounded up to what the config's layouts can divide."""
+        config = config_file.read(path)
         flags = {"dist_train": True, "dist_train_config": path, **fields.pop("flags", {})}
-        return cls(
-            world_size=sum(entry.world_size for entry in models),
-            names=tuple(entry.name for entry in models),
-            frozen=tuple(entry.name for entry in models if entry.forward_only),
+        job = cls(
+            world_size=config.ranks(config.last).stop,
+            names=tuple(entry.name for entry in config.models),
+            frozen=tuple(entry.name for entry in config.models if entry.forward_only),
             flags=flags,
             **fields,
+        )
+        return job._fitted(Placement.of(config, job.world_size, {}))
+
+    def _fitted(self, placement: Placement) -> "MultimodalJob":
+        config, layouts = placement.config, list(placement.layouts.values())
+        replicas, split = layouts[-1].dp, self.layout.get("sequence_parallel")
+        teams = (
+            layout.dp // gcd(layout.dp, model.span or 1)
+            for model, layout in zip(config.models, layouts, strict=True)
+            if model.span or model is config.main or not model.shares
+        )
+        size = _up(self.micro_batch_size, lcm(*teams) // replicas)
+        main_size = size * replicas // placement.layouts[config.main.name].dp
+        chunks = [(2 * at.cp if at.cp > 1 else 1) * (at.tp if split else 1) for at in layouts]
+        patches = _up(self.patches, lcm(*chunks[:-1]))
+        return replace(
+            self,
+            micro_batch_size=size,
+            microbatches=_up(self.microbatches, Batches.of(placement, main_size).multiple // size),
+            patches=patches,
+            seq_length=_up(max(self.seq_length, patches), chunks[-1]),
         )
 
     def oracle(self) -> "MultimodalJob":
         return replace(self, **vars(super().oracle()))
+
+
+def _up(number: int, unit: int) -> int:
+    return number + -number % unit
 
 
 @dataclass(frozen=True)

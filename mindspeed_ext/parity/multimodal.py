@@ -15,8 +15,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from mindspeed_ext import dist_train
 from mindspeed_ext.demo import captioner
 from mindspeed_ext.dist_train import state
+from mindspeed_ext.dist_train.batches import Cut
 from mindspeed_ext.parity import model
-from mindspeed_ext.parity.job import MultimodalJob, Step
+from mindspeed_ext.parity.job import MultimodalJob, Piece, Step
+from mindspeed_ext.patches import release
 
 _MOST_IMAGES = 2
 
@@ -28,17 +30,37 @@ def train(job: MultimodalJob) -> list[Step]:
 
 
 class MultimodalTrainer(Trainer):
+    """Trains the sub-model in use. That of a rank's host has one for each guest."""
+
     job: MultimodalJob
 
     def build(self) -> tuple[Any, list[Any]]:
         job = self.job
-        parallel_state.initialize_model_parallel(order=job.order)
+        self.guests: dict[str, MultimodalTrainer] = {}
+        if not (state.is_running() and dist_train.get_dist_model_config().shares):
+            parallel_state.initialize_model_parallel(order=job.order)
+            for name in dist_train.get_local_names()[:-1] if state.is_on() else ():
+                with dist_train.use(name):
+                    self.guests[name] = type(self)(job)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         names = [dist_train.get_dist_model_config().name] if state.is_on() else job.names
         chunk = captioner.Captioner({name: self._part(name) for name in names})
         chunk.model_type = ModelType.encoder_or_decoder
         model.set_initial_weights([chunk.cuda(torch.cuda.current_device())])
         return chunk.config, [chunk]
+
+    def _of_guests(self, method: str) -> list[Any]:
+        found = []
+        for name, guest in self.guests.items():
+            with dist_train.use(name):
+                found += getattr(guest, method)()
+        return found
+
+    def gradients(self) -> list[Piece]:
+        return self._of_guests("gradients") + super().gradients()
+
+    def weights(self) -> list[Piece]:
+        return self._of_guests("weights") + super().weights()
 
     def _part(self, name: str) -> Any:
         job, is_gpt = self.job, name == self.job.names[-1]
@@ -52,25 +74,40 @@ class MultimodalTrainer(Trainer):
         if is_gpt:
             return captioner.gpt(config, job.vocab_size, job.seq_length, *ends)
         frozen = name in job.frozen and not state.is_on()  # --dist-train does that itself
-        return captioner.ViT(config, *ends).requires_grad_(not frozen)
+        return captioner.ViT(config, *ends, job.patches).requires_grad_(not frozen)
 
     def run_schedule(self, number: int, forward_only: bool = False) -> list[Any]:
-        job, replicas = self.job, 1
-        if state.is_on():
-            replicas = state.require_session().placement.layouts[job.names[-1]].dp
-        ours = parallel_state.get_data_parallel_world_size()
-        size, count = job.micro_batch_size * replicas // ours, job.microbatches // replicas
-        starts = range(size * parallel_state.get_data_parallel_rank(), 2**31, size * ours)
+        trainers = [*self.guests.values(), self]
+        for guest in self.guests.values():
+            guest.models[0].zero_grad_buffer()
+        shares = self._shares(number)
         reports = get_forward_backward_func()(
             forward_step_func=functools.partial(self._forward_samples, number),
-            data_iterator=(range(start, start + size) for start in starts),
-            model=self.models,
-            num_microbatches=count,
-            seq_length=job.seq_length,
-            micro_batch_size=size,
+            data_iterator=list(map(iter, shares)),
+            model=[trainer.models[0] for trainer in trainers],
+            num_microbatches=len(shares[-1]),
+            seq_length=self.job.seq_length,
+            micro_batch_size=len(shares[-1][0]),
             forward_only=forward_only,
         )
-        return [report for report in reports if report]
+        return [line for report in reports for line in report.get("lines", ())]
+
+    def _shares(self, step: int) -> list[list[list[int]]]:
+        """The microbatches of each sub-model on this rank."""
+        job = self.job
+        samples = list(range(job.microbatches * job.micro_batch_size))
+        if not state.is_on():
+            return [Cut(1, 1, job.micro_batch_size).of(samples, 0)]
+        placement, shares = state.require_session().placement, []
+        replicas = [placement.layouts[n].dp for n in (job.names[-1], placement.config.main.name)]
+        size = job.micro_batch_size * replicas[0] // replicas[1]
+        drawn = (self._sample(step, index) for index in samples)
+        costs = [{n: s[n][1] for n in job.names[:-1]} for s in drawn] if job.balance else None
+        whole = () if job.balance == "samples" else None
+        for name in dist_train.get_local_names():
+            with dist_train.use(name):
+                shares.append(dist_train.get_samples(len(samples), size, costs, whole))
+        return shares
 
     def _sample(self, step: int, index: int) -> dict[str, Any]:
         """The second half of every other batch has no images, and texts differ in length."""
@@ -81,7 +118,7 @@ class MultimodalTrainer(Trainer):
         length = torch.randint(1, job.seq_length, [], generator=random)
         sample = {"tokens": text[:-1], "labels": text[1:], "length": length}
         most = 0 if step % 2 and index >= samples // 2 else _MOST_IMAGES
-        shape = _MOST_IMAGES, captioner.PATCHES, captioner.PIXELS
+        shape = _MOST_IMAGES, job.patches, captioner.PIXELS
         return sample | {
             name: [
                 torch.randn(shape, generator=random),
@@ -91,16 +128,27 @@ class MultimodalTrainer(Trainer):
         }
 
     def _forward_samples(
-        self, step: int, microbatches: Iterator[range], chunk: Any
+        self, step: int, microbatches: Iterator[list[int]], chunk: Any
     ) -> tuple[Any, Callable[..., Any]]:
         indices = next(microbatches)
         batch = torch.utils.data.default_collate([self._sample(step, i) for i in indices])
         batch = torch.utils._pytree.tree_map(lambda tensor: tensor.cuda(), batch)
 
         def reduce(losses: torch.Tensor) -> tuple[Any, ...]:
-            mask = torch.arange(losses.shape[1], device=losses.device) < batch["length"][:, None]
-            total, count = (losses.float() * mask).sum(), mask.sum().int()
-            report = {"index": indices.start // len(indices), "loss": (total / count).item()}
-            return total, count, report
+            places = torch.arange(self.job.seq_length, device=losses.device)
+            mask = captioner.own_part(places < batch["length"][:, None], 1)
+            sums, count = (losses.float() * mask).sum(1), batch["length"].sum()
+            whole = sums.detach().clone()
+            torch.distributed.all_reduce(whole, group=parallel_state.get_context_parallel_group())
+            lines = [{"index": indices[0] // len(indices), "loss": (whole.sum() / count).item()}]
+            if self.job.balance == "samples":
+                lines = [
+                    {"index": i, "loss": x.item()} for i, x in zip(indices, whole, strict=True)
+                ]
+            if not self.config.calculate_per_token_loss:
+                return sums.sum() / count, {"lines": lines}
+            # Until 0.13, every rank of a sequence gives the count of them all.
+            count = mask.sum() if release.at_least("0.13") else count
+            return sums.sum(), count.int(), {"lines": lines}
 
         return chunk(batch), reduce

@@ -8,16 +8,21 @@ KEYS = {
     "cp": "context_parallel_size",
     "ep": "expert_model_parallel_size",
     "etp": "expert_tensor_parallel_size",
+    "span": "span",
+    "ahead": "run_ahead",
 }
 
 
 def entries(words):
-    """Beside degrees, a sub-model takes `frozen`, `main`, and `<a+b` for its inputs."""
+    """Beside degrees, a sub-model takes `frozen`, `main`, and `<a+b` for its inputs.
+
+    In place of a size, it may name the sub-model whose ranks it shares.
+    """
     listed = []
     for word in words.split():
         name, _, rest = word.partition(":")
         size, *options = rest.split(",")
-        entry = {"name": name, "world_size": int(size)}
+        entry = {"name": name} | ({"world_size": int(size)} if size.isdigit() else {"shares": size})
         for option in options:
             if option.startswith("<"):
                 entry["inputs"] = option[1:].split("+")
@@ -39,4 +44,4 @@ def write(folder, words, **extras):
 
 
 def world_size(words):
-    return sum(entry["world_size"] for entry in entries(words))
+    return sum(entry.get("world_size", 0) for entry in entries(words))

@@ -11,6 +11,7 @@ import pytest
 
 from mindspeed_ext.cli import plan
 from mindspeed_ext.dist_train import config_file, flags
+from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
 from tests.dist_train import configs
@@ -46,6 +47,12 @@ def test_mindspeed_mm_file_is_read_unchanged(tmp_path, retype):
         ("{name: é, world_size: 1}", "name must be an identifier"),
         ("{name: VIT, world_size: 1}", "name is taken"),
         ("{name: b}", "has no world_size"),
+        ("{name: b, shares: vit}", "'vit' is not a later sub-model with ranks of its own"),
+        ("{name: b, shares: c, world_size: 1}\n- {name: c, world_size: 3}", "all 3 ranks of 'c'"),
+        ("{name: b, world_size: 3, span: 3}", "neither main_dp nor the loss"),
+        ("{name: b, world_size: 3, run_ahead: 2}", "run_ahead needs forward_only or shares"),
+        ("{name: b, world_size: 3, cost: {units: [0]}}", "a number above 0"),
+        ("{name: b, world_size: 3, cost: {forward_ms: .nan}}", "forward_ms must be a number"),
         ("{name: b, world_size: 0}", "world_size must be a whole number of at least 1, not '0'"),
         ("{name: b, world_size: 1.5}", "world_size must be a whole number"),
         ("{name: b, world_size: 1, world_size: 2}", "duplicate key"),
@@ -96,7 +103,7 @@ def test_flags_need_each_other():
 def test_micro_batch_size_refers_to_main_dp(tmp_path, words, sizes):
     config = config_file.read(configs.write(tmp_path, words))
     placement = Placement.of(config, 5, {})
-    assert [placement.micro_batch_size(model, 6) for model in config.models] == sizes
+    assert [cut.share for cut in Batches.of(placement, 6).cuts.values()] == sizes
 
 
 def test_plan_shows_sub_models_and_boundaries(tmp_path, capsys):

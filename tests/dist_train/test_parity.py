@@ -6,6 +6,7 @@ import pytest
 
 from mindspeed_ext.parity.job import MultimodalJob
 from tests.dist_train import configs
+from tests.dist_train.strict import make_strict
 from tests.ranks import parity_report
 
 SP = {"layout": {"sequence_parallel": True}}
@@ -13,6 +14,7 @@ PER_TOKEN = {"model": {"calculate_per_token_loss": True}}
 SHARDED = {"ddp": {"use_distributed_optimizer": True}}
 OVERLAPPED = {"ddp": {"use_distributed_optimizer": True, "overlap_grad_reduce": True}}
 MOE = {"model": {"num_moe_experts": 4, "moe_router_topk": 2}}
+Z_LOSS = {"model": MOE["model"] | {"moe_z_loss_coeff": 0.1}}
 
 
 def _train(job):
@@ -21,7 +23,12 @@ def _train(job):
     return train(job)
 
 
-def failures(folder, words, train=_train, **fields):
+def _train_strictly(job):
+    make_strict()
+    return _train(job)
+
+
+def failures(folder, words, train=_train_strictly, **fields):
     fields = {"microbatches": 4, "micro_batch_size": 2, "seq_length": 8} | fields
     fields["model"] = {"num_layers": 2} | fields.get("model", {})
     job = MultimodalJob.for_config(configs.write(folder, words), **fields)
@@ -34,8 +41,15 @@ def failures(folder, words, train=_train, **fields):
         pytest.param("vit:2 gpt:2,pp2", SHARDED, marks=pytest.mark.lane),
         ("vit:2,tp2 gpt:2,ep2", SP | MOE),
         ("vit:2,pp2 gpt:2", OVERLAPPED),
-        ("vit:1 gpt:2", {"model": MOE["model"] | {"moe_z_loss_coeff": 0.1}}),
         ("vit:1 audio:1,frozen gpt:2,<vit+audio", PER_TOKEN),
+        pytest.param(
+            "vit:gpt,ahead2 gpt:4,tp2,pp2",
+            SP | SHARDED | PER_TOKEN | {"balance": "samples"},
+            marks=pytest.mark.lane,
+        ),
+        ("vit:gpt,cp2 audio:gpt,frozen gpt:2,<vit+audio", {"balance": "whole"} | Z_LOSS),
+        ("vit:audio audio:2,frozen,span2 gpt:1,<vit+audio", {"micro_batch_size": 1}),
+        ("vit:2,span2 gpt:2,cp2", {"micro_batch_size": 1, "balance": "whole"}),
     ],
 )
 def test_matches_one_process(tmp_path, words, fields):

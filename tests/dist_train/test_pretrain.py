@@ -29,6 +29,20 @@ BASE = """
 """
 
 
+def _vary_images(digits, balanced):
+    """Two samples in five lose their image."""
+    stock = digits.__getitem__
+
+    def count(self, index):
+        return int(index % 5 > 1)
+
+    digits.__getitem__ = lambda self, i: (
+        (item := stock(self, i)) | {"vit": (item["vit"][0], count(self, i))}
+    )
+    if balanced:
+        digits.sample_cost = count
+
+
 def _run(folder, argv):
     """The example, from weights that do not depend on the layout."""
     from mindspeed_ext.parity.model import set_initial_weights
@@ -37,7 +51,7 @@ def _run(folder, argv):
     with open(f"rank{os.environ['RANK']}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-        sys.stdout, sys.argv = log, [str(SCRIPT), *argv]
+        sys.stdout, sys.argv = log, [str(SCRIPT), *(word for word in argv if word != "--balanced")]
         script = runpy.run_path(str(SCRIPT))["main"].__globals__
         provider = script["model_provider"]
 
@@ -47,6 +61,7 @@ def _run(folder, argv):
             return model
 
         script["model_provider"] = seeded
+        _vary_images(script["Digits"], balanced="--balanced" in argv)
         try:
             script["main"]()
         finally:
@@ -77,13 +92,18 @@ def progress(log, since=0):
 def test_loop_logs_what_one_process_does(tmp_path):
     flags = "--log-params-norm --log-num-zeros-in-grad --timing-log-level 2"
     alone = train(tmp_path / "alone", "", flags)
-    split = train(tmp_path / "split", "vit:2 gpt:1", flags)
-    assert len(losses(split)) == 4
-    assert losses(split) == pytest.approx(losses(alone), rel=1e-5)
-    for name in ("grad norm", "params norm", "num zeros", "lm loss value"):
-        assert logged(split, name) == pytest.approx(logged(alone, name), rel=1e-3), name
-        assert logged(split, name)
-    assert re.search(r"backward-compute \.*: \(", split)
+    for words, more in (
+        ("vit:2 gpt:1", ""),
+        ("vit:gpt gpt:2,pp2", "--micro-batch-size 1 --balanced"),
+    ):
+        split = train(tmp_path / "split", words, f"{flags} {more}")
+        assert len(losses(split)) == 4
+        assert losses(split) == pytest.approx(losses(alone), rel=1e-5)
+        for name in ("grad norm", "params norm", "num zeros", "lm loss value"):
+            assert logged(split, name) == pytest.approx(logged(alone, name), rel=1e-3), name
+            assert logged(split, name)
+        assert re.search(r"backward-compute \.*: \(", split)
+    assert "Balancing each global batch" in (tmp_path / "split" / "rank0.log").read_text()
 
 
 def resumed(folder, first, second, flags, only_second=""):
@@ -104,18 +124,24 @@ def test_torch_dist_resumes_under_another_placement(tmp_path):
     newer = release.at_least("0.13")
     flags = "--use-distributed-optimizer" + " --dist-ckpt-optim-fully-reshardable" * newer
     rng = "" if newer else "--no-load-rng"
-    rest, whole = resumed(tmp_path, "vit:1 gpt:2", "vit:2 gpt:2,pp2", flags, rng)
+    rest, whole = resumed(tmp_path, "vit:1 gpt:2", "vit:gpt gpt:2,pp2", flags, rng)
     assert rest == pytest.approx(whole, rel=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("words", "form"), [("vit:1,frozen gpt:2", "torch_dist"), ("vit:2 gpt:2", "torch")]
+    ("words", "form"),
+    [
+        ("vit:1,frozen gpt:2", "torch_dist"),
+        ("vit:2 gpt:1", "torch"),
+        ("vit:gpt gpt:2,tp2", "torch_dist"),
+    ],
 )
 def test_distributed_optimizer_resumes_exactly(tmp_path, words, form):
     flags = f"--ckpt-format {form} --use-distributed-optimizer --bf16 --timing-log-level 2"
-    flags += " --hidden-dropout 0.1" * ("frozen" in words)  # `torch` keeps one replica's seeds
+    flags += " --hidden-dropout 0.1" * (form != "torch")  # `torch` keeps one replica's seeds
     flags += " --overlap-grad-reduce --overlap-param-gather"
+    flags += " --micro-batch-size 1 --dataloader-type cyclic --balanced" * ("vit:gpt" in words)
     rest, whole = resumed(tmp_path, words, words, flags)
     assert rest == whole
 
@@ -210,7 +236,8 @@ def test_every_rank_refuses_what_one_sub_model_cannot_do(tmp_path):
         ("vit:1 gpt:1", "", r"vit 1 \+ gpt 1 = 2, but the job has 3"),
         ("vit:2 gpt:1", "--micro-batch-size 1", "'vit'.* = 1 samples, which its DP 2"),
         ("vit:2 gpt:1", "--global-batch-size 7", "--global-batch-size 7 is not divisible"),
-        ("vit:2,cp2 gpt:1", "", "'vit'.*--context-parallel-size"),
+        ("vit:gpt gpt:3,tp1,pp3", "--num-layers 3", "'vit'.*8 is not divisible.* 6 or 12"),
+        ("vit:gpt gpt:3", "--global-batch-size 6 --iterations-to-skip 1", "shares with --iter"),
         ("vit:1 gpt:2,tp2", "--num-attention-heads 1", "'gpt'.*heads 1 is not divisible by TP 2"),
         ("vit:1 gpt:2,ep2", "", "'gpt'.*num_experts"),
         (

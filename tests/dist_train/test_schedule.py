@@ -6,52 +6,96 @@ from itertools import accumulate
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import Config, SubModel
-from mindspeed_ext.dist_train.placement import Placement
-from mindspeed_ext.dist_train.schedule import actions
+from mindspeed_ext.dist_train.placement import Edge, Placement, Stage
+from mindspeed_ext.dist_train.schedule import Schedule
 
 
 @st.composite
-def placements(draw):
-    count, models = draw(st.integers(1, 5)), []
+def schedules(draw, plain=False):
+    """`plain`: no sub-model shares ranks or has teams."""
+    count, entries = draw(st.integers(1, 4)), []
     for index in range(count):
-        inputs = [model for model in models if draw(st.booleans())]
+        inputs = [entry for entry in entries if draw(st.booleans())]
         if index == count - 1:
-            used = {name for model in models for name in model.inputs}
-            inputs = [model for model in models if model in inputs or model.name not in used]
-        frozen = all(model.forward_only for model in inputs) and draw(st.booleans())
-        pp, names = draw(st.integers(1, 3)), tuple(model.name for model in inputs)
-        fields = {"pipeline_model_parallel_size": pp, "forward_only": frozen, "inputs": names}
-        models.append(SubModel(f"m{index}", pp, index, **fields))
-    return Placement.of(Config("", tuple(models)), sum(m.world_size for m in models), {})
+            used = {name for entry in entries for name in entry["inputs"]}
+            inputs = [entry for entry in entries if entry in inputs or entry["name"] not in used]
+        frozen = all(entry["forward_only"] for entry in inputs) and draw(st.booleans())
+        pp = draw(st.integers(1, 3))
+        dp = 1 if plain or index == count - 1 else draw(st.integers(1, 3))
+        entry = {"name": f"m{index}", "model_index": index, "world_size": pp * dp, "span": dp}
+        entry |= {"pipeline_model_parallel_size": pp, "forward_only": frozen}
+        entries.append(entry | {"inputs": tuple(other["name"] for other in inputs)})
+    for at in reversed(range(0 if plain else count - 1)):
+        if host := draw(
+            st.sampled_from([None, *(e for e in entries[at + 1 :] if "shares" not in e)])
+        ):
+            size = host["world_size"]
+            pp = draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0]))
+            entries[at] |= {"shares": host["name"], "world_size": size, "span": None}
+            entries[at] |= {
+                "pipeline_model_parallel_size": pp,
+                "run_ahead": draw(st.integers(1, 3)),
+            }
+    config = Config("", tuple(SubModel(**entry) for entry in entries))
+    batches = Batches.of(Placement.of(config, config.ranks(config.last).stop, {}), 1)
+    microbatches = batches.multiple * draw(st.integers(1, max(1, 9 // batches.multiple)))
+    return Schedule(batches, microbatches, draw(st.booleans()))
 
 
-@given(placements(), st.integers(1, 9), st.booleans())
-def test_no_deadlock_when_every_message_blocks_both_ends(placement, microbatches, training):
-    queues = {s: deque(actions(placement, s, microbatches, training)) for s in placement.depths}
-    while any(queues.values()):
-        before = sum(map(len, queues.values()))
-        for stage, queue in queues.items():
-            if queue:
-                ends = [queues[end] for end in queue[0].edge or [stage]]
-                if all(end and end[0] == queue[0] for end in ends):
-                    for end in ends:
-                        end.popleft()
-        assert sum(map(len, queues.values())) < before
+def by_rank(schedule):
+    config = schedule.batches.placement.config
+    return [schedule.of_rank(rank) for rank in range(config.ranks(config.last).stop)]
 
 
-@given(placements(), st.integers(1, 9), st.booleans())
-def test_each_stage_runs_1f1b_on_data_that_has_arrived(placement, microbatches, training):
-    for stage, depth in placement.depths.items():
-        listed = actions(placement, stage, microbatches, training)
-        for at, (backward, number, edge) in enumerate(listed):
-            if edge:
-                is_sent = edge[backward] == stage
-                assert (listed.index((backward, number, None)) < at) == is_sent
-        steps = [-1 if action.backward else 1 for action in listed if not action.edge]
-        assert steps.count(1) == microbatches
-        if training and not placement.config.named(stage.model).forward_only:
+@given(schedules())
+def test_no_deadlock_when_every_message_blocks_both_ends(schedule):
+    queues, parties = list(map(deque, by_rank(schedule))), {}
+    for queue in queues:
+        for action in queue:
+            parties.setdefault(action, []).append(queue)
+    assert set(parties) == set(schedule.actions)
+    while any(queues):
+        heads = {queue[0] for queue in queues if queue}
+        ready = [head for head in heads if all(queue[0] == head for queue in parties[head])]
+        assert ready
+        for queue in (queue for action in ready for queue in parties[action]):
+            queue.popleft()
+
+
+@given(schedules())
+def test_every_action_follows_what_it_needs(schedule):
+    place = {action: at for at, action in enumerate(schedule.actions)}
+    for (backward, number, at), position in place.items():
+        if isinstance(at, Edge):
+            giver, taker = at[backward], at[not backward]
+            assert place[backward, number, giver] < position < place[backward, number, taker]
+        elif backward:
+            assert place[False, number, at] < position
+
+
+@given(schedules(plain=True))
+def test_each_stage_runs_1f1b(schedule):
+    placement, count = schedule.batches.placement, schedule.microbatches
+    depths = {placement.stages[-1]: 0}
+    for source, target in reversed(placement.edges):
+        depths[source] = max(depths.get(source, 0), depths[target] + 1)
+    for stage, listed in zip(placement.stages, by_rank(schedule), strict=True):
+        steps = [-1 if action.backward else 1 for action in listed if action.at == stage]
+        assert steps.count(1) == count
+        if schedule.trains(stage.model):
             assert sum(steps) == 0
-            assert max(accumulate(steps)) == min(depth + 1, microbatches)
+            assert max(accumulate(steps)) == min(depths[stage] + 1, count)
         else:
             assert not any(action.backward for action in listed)
+
+
+def test_a_guest_runs_in_bursts_that_bound_what_it_holds():
+    guest = SubModel("vit", 4, 0, shares="gpt", run_ahead=2)
+    host = SubModel("gpt", 4, 1, pipeline_model_parallel_size=4, inputs=("vit",))
+    batches = Batches.of(Placement.of(Config("", (guest, host)), 4, {}), 1)
+    for listed in by_rank(Schedule(batches, 64)):
+        steps = [-1 if a.backward else 1 for a in listed if a.at == Stage("vit", 0)]
+        assert steps[:8] == [1, 1, 1, 1, -1, -1, 1, 1]
+        assert max(accumulate(steps)) == 4

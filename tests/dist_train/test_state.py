@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.dist_train import configs
-from tests.ranks import RankError, run_ranks
+from tests.ranks import run_ranks
 
 GLOBAL_RANKS = ("src_rank", "first_rank", "last_rank", "next_rank", "prev_rank", "global_ranks")
 
@@ -111,18 +111,6 @@ def _refusals(path):
     with pytest.raises(ConfigError, match="size is 1, but initialize_model_parallel was given 2"):
         parallel_state.initialize_model_parallel(2)
     assert not parallel_state.model_parallel_is_initialized()
-
-
-def _attention_with_cp(path):
-    from mindspeed_ext.parity.job import MultimodalJob
-    from mindspeed_ext.parity.multimodal import train
-
-    train(MultimodalJob.for_config(path))
-
-
-def test_attention_under_context_parallelism_is_refused(tmp_path):
-    with pytest.raises(RankError, match=r"(?i)Error: .*context.parallel"):
-        run_ranks(_attention_with_cp, 3, configs.write(tmp_path, "a:2,cp2 b:1"), timeout=60)
 
 
 def test_bad_calls_are_refused_on_every_rank(tmp_path):

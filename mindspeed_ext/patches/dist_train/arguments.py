@@ -9,10 +9,12 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from mindspeed_ext.dist_train import checkpoints, flags
+from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.job import flag
+from mindspeed_ext.patches.dist_train import samplers, switching
 from mindspeed_ext.patches.dist_train.optimizer import OVERLAPS
 from mindspeed_ext.patches.groups import state as groups
 from mindspeed_ext.patching import PatchSet, bind
@@ -45,6 +47,17 @@ _UNSUPPORTED = (
     "ckpt_convert_format",
     "moe_use_upcycling",
     "log_progress",
+)
+#: They would pass over the sub-models that share a rank.
+_NOT_SHARED = (
+    "iterations_to_skip",
+    "multiple_validation_sets",
+    "cuda_graph_impl",
+    "enable_cuda_graph",
+    "external_cuda_graph",
+    "optimizer_cuda_graph",
+    "tp_comm_overlap",
+    "create_all_gather_group",
 )
 _FOLDERS = ("save", "load", "pretrained_checkpoint", "dataloader_save")
 #: How Megatron's checks fail.
@@ -87,72 +100,110 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
     if config is None:
         return original(args, defaults)
     vars(args).update({k: v for k, v in defaults.items() if getattr(args, k, None) is None})
-    _refuse_unsupported(args)
+    _refuse_unsupported(config, args)
     world_size = args.world_size
     placement = Placement.of(config, world_size, vars(args), groups.layout_for)
-    changes = {model.name: _changes(placement, model, args) for model in config.models}
+    saved = checkpoints.own_records(args.load, config) if args.load else {}
+    changes, validated = _changes(placement, args, saved), {}
     for model in config.models:
-        trial = copy.deepcopy(args)
+        trial = validated[model.name] = copy.deepcopy(args)
         vars(trial).update(changes[model.name])
         with model.blamed(*_REFUSALS), redirect_stdout(io.StringIO()):
             original(trial, defaults)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
-        groups.say(_notes(config, args))
+        groups.say(_notes(config, args, saved))
+    _keep(config, args.rank, validated)
     vars(args).update(changes[config.at(args.rank).name])
     result = original(args, defaults)
     args.world_size = world_size  # for the rendezvous, and to tell which rank logs
     return result
 
 
-def _refuse_unsupported(args: Namespace) -> None:
+def _keep(config: Config, rank: int, validated: dict[str, Namespace]) -> None:
+    *guests, host = (vars(validated[model.name]) for model in config.residents(rank))
+    differing = {key for own in guests for key, value in own.items() if value != host.get(key)}
+    switching.arguments = {
+        model.name: {key: own.get(key) for key in sorted(differing)}
+        for model, own in zip(config.residents(rank), guests, strict=False)
+    }
+    samplers.arguments = validated
+
+
+def _refuse_unsupported(config: Config, args: Namespace) -> None:
     value = vars(args).get
     refused = [flag(name) for name in _UNSUPPORTED if value(name)]
     refused += [f"{flag(n)} {value(n)}" for n, known in _CHOICES.items() if value(n) not in known]
+    if any(model.shares for model in config.models):
+        names = [name for name in _NOT_SHARED if value(name) not in (None, False, [], "none")]
+        if value("dataloader_type") == "cyclic" and value("eval_micro_batch_size") not in (
+            None,
+            args.micro_batch_size,
+        ):
+            names.append("eval_micro_batch_size of its own and --dataloader-type cyclic")
+        refused += [f"shares with {flag(name)}" for name in names]
     if refused:
         raise ConfigError(f"--dist-train does not support {', '.join(refused)}.")
 
 
-def _changes(placement: Placement, model: SubModel, args: Namespace) -> dict[str, Any]:
+def _changes(
+    placement: Placement, args: Namespace, saved: dict[str, str]
+) -> dict[str, dict[str, Any]]:
+    """By sub-model, the arguments that differ from the command line's."""
+    config, sizes = placement.config, _sizes(placement, args)
+    resumes = args.load and not args.finetune
+    step = {"ckpt_step": checkpoints.finished(args.load, config, args.ckpt_step)} if resumes else {}
+    return {
+        model.name: _shape(model, args)
+        | {name: batches.cuts[model.name].share for name, batches in sizes.items()}
+        | dict.fromkeys(() if model is config.last else OVERLAPS, False)
+        | _folders(model, args, saved, step)
+        for model in config.models
+    }
+
+
+def _sizes(placement: Placement, args: Namespace) -> dict[str, Batches]:
+    names = (name for name in ("micro_batch_size", "eval_micro_batch_size") if vars(args).get(name))
+    sizes = {name: Batches.of(placement, getattr(args, name), flag(name)) for name in names}
+    if batches := sizes.get("micro_batch_size"):
+        if not any(vars(args).get(name) for name in ("global_batch_size", *samplers.RESIZING)):
+            args.global_batch_size = batches.multiple
+        resized = vars(args).get("decrease_batch_size_if_needed") and batches.is_even
+        if args.global_batch_size and not resized:
+            batches.microbatches(args.global_batch_size)
+    return sizes
+
+
+def _shape(model: SubModel, args: Namespace) -> dict[str, Any]:
     changes = {"world_size": model.world_size, **model.degrees, **model.args}
     if "num_query_groups" in model.args:  # Megatron reads it only under this flag
         changes["group_query_attention"] = model.args["num_query_groups"] is not None
     if not changes.get("num_experts", args.num_experts):
         changes["moe_ffn_hidden_size"] = None
-    for name in ("micro_batch_size", "eval_micro_batch_size"):
-        if size := getattr(args, name, None):
-            changes[name] = placement.micro_batch_size(model, size, flag(name))
-    resized = getattr(args, "decrease_batch_size_if_needed", False)
-    if args.global_batch_size and args.micro_batch_size and not resized:
-        placement.check_global_batch(args.global_batch_size, args.micro_batch_size)
-    if model is not placement.config.last:
-        changes |= dict.fromkeys(OVERLAPS, False)
-    return changes | _folders(placement.config, model, args)
+    return changes
 
 
-def _folders(config: Config, model: SubModel, args: Namespace) -> dict[str, Any]:
+def _folders(
+    model: SubModel, args: Namespace, saved: dict[str, str], step: dict[str, int | None]
+) -> dict[str, Any]:
+    """`saved`: what the sub-models' own trackers say. `step`: `ckpt_step`, unless fine-tuning."""
     names = (name for name in _FOLDERS if getattr(args, name, None))
-    changes: dict[str, Any] = {n: os.path.join(getattr(args, n), model.name) for n in names}
-    if not args.load:
+    changes = step | {name: os.path.join(getattr(args, name), model.name) for name in names}
+    if step.get("ckpt_step") is not None:
         return changes
-    own = checkpoints.own_records(args.load, config)
-    if not args.finetune:
-        changes["ckpt_step"] = checkpoints.finished(args.load, config, args.ckpt_step)
-        if changes["ckpt_step"] is not None:
-            return changes
-        if "release" not in own.values():
-            return changes | {"load": args.load}  # where Megatron finds nothing: a first run
-    if own and model.name not in own and model.forward_only:
+    if step and "release" not in saved.values():
+        return changes | {"load": args.load}  # where Megatron finds nothing: a first run
+    if saved and model.name not in saved and model.forward_only:
         raise model.error(f"it is frozen, and {changes['load']} holds no checkpoint")
     return changes
 
 
-def _notes(config: Config, args: Namespace) -> list[str]:
+def _notes(config: Config, args: Namespace, saved: dict[str, str]) -> list[str]:
     notes = []
     if replaced := [flag(name) for name in DEGREES if getattr(args, name) not in (None, 1)]:
         notes.append(f"{config.path} takes the place of {', '.join(replaced)}.")
-    if args.load and (own := checkpoints.own_records(args.load, config)):
-        absent = [model.name for model in config.models if model.name not in own]
+    if saved:
+        absent = [model.name for model in config.models if model.name not in saved]
         notes += [f"{args.load} holds no checkpoint of '{name}'." for name in absent]
     if overlaps := [flag(name) for name in OVERLAPS[:2] if getattr(args, name)]:
         notes.append(f"Only the sub-model '{config.last.name}' uses {' and '.join(overlaps)}.")

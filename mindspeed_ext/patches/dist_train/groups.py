@@ -10,6 +10,7 @@ from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.dist_train import switching
 from mindspeed_ext.patches.groups import state as groups
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -55,16 +56,18 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     arguments, rank = bind(original, args, kwargs).arguments, dist.get_rank()
     placement = _placement(arguments, dist.get_world_size(), rank)
     megatron = vars(sys.modules[groups.MODULE])
-    blank, kept = dict(megatron), {}
+    blank, kept, returned = dict(megatron), {}, {}
     for model in placement.config.models:
         with _as_world(model, placement.config.ranks(model), rank):
             result = original(**arguments | model.degrees)
-        kept[model.name] = dict(megatron), groups.current, result
+        kept[model.name] = dict(megatron), groups.current
+        returned[model.name] = result
         megatron.update(blank)
-    own, groups.current, result = kept[placement.config.at(rank).name]
+    *guests, host = (model.name for model in placement.config.residents(rank))
+    own, groups.current = kept[host]
     megatron.update(own)
-    state.session = _session(placement, rank)
-    return result
+    _begin(placement, rank, switching.Switch({name: kept[name] for name in guests}))
+    return returned[host]
 
 
 def _placement(arguments: dict[str, Any], world_size: int, rank: int) -> Placement:
@@ -93,15 +96,16 @@ def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
         return lambda group=None: answer if group is None else ask(group)
 
     get_rank = posing(dist.get_rank, rank if rank in ranks else ranks.start)
+    own = rank in ranks and (not model.shares or model.name in switching.arguments)
     with (
         swapped(dist, get_rank=get_rank, get_world_size=posing(dist.get_world_size, len(ranks))),
         swapped(groups, block=groups.Block(model.name, ranks.start, model.hccl)),
-        settings.override(**({} if rank in ranks else _NOT_THEIRS)),
+        settings.override(**(switching.arguments.get(model.name, {}) if own else _NOT_THEIRS)),
     ):
         yield
 
 
-def _session(placement: Placement, rank: int) -> state.Session:
+def _begin(placement: Placement, rank: int, switch: switching.Switch) -> None:
     import torch.distributed as dist
     from megatron.core import parallel_state
 
@@ -112,16 +116,16 @@ def _session(placement: Placement, rank: int) -> state.Session:
     def create(ranks: Any, name: str) -> Any:
         return parallel_state.create_group(list(ranks), group_desc=f"DIST_TRAIN_{name}")
 
-    worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.models}
-    trained = [r for model in config.models if not model.forward_only for r in config.ranks(model)]
+    worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.hosts}
+    trained = sorted({r for m in config.models if not m.forward_only for r in config.ranks(m)})
     everyone_trains = len(trained) == dist.get_world_size()
-    return state.Session(
-        placement,
-        rank,
-        worlds[config.at(rank).name],
-        dist.group.WORLD if everyone_trains or not trained else create(trained, "TRAINED"),
-        Pipeline(placement, rank, parallel_state.get_pipeline_model_parallel_group()),
-    )
+    joined = dist.group.WORLD if everyone_trains or not trained else create(trained, "TRAINED")
+    host, stage_groups = config.at(rank), {}
+    state.session = state.Session(placement, rank, worlds[host.name], joined, host, switch)
+    for name in state.get_local_names():
+        with state.use(name):
+            stage_groups[name] = parallel_state.get_pipeline_model_parallel_group()
+    state.session.pipeline = Pipeline(placement, rank, stage_groups)
 
 
 @PATCHES.wrap(

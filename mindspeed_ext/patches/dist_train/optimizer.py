@@ -1,5 +1,6 @@
 """One gradient norm and one overflow decision for all sub-models, and no optimizer if frozen."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext.dist_train import state
+from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.dist_train.groups import swapped
 from mindspeed_ext.patching import PatchSet, bind
@@ -15,6 +17,7 @@ from mindspeed_ext.patching import PatchSet, bind
 PATCHES = PatchSet()
 #: A replica with no image skips its model, and would miss the collectives that these start there.
 OVERLAPS = ("overlap_grad_reduce", "overlap_param_gather", "align_param_gather")
+_METHODS = ("prepare_grads", "get_grad_norm", "count_zeros", "step", "zero_grad")
 _SHARED = (
     "fp16",
     "loss_scale",
@@ -41,6 +44,9 @@ def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         given["ddp_config"] = replace(given["ddp_config"], **dict.fromkeys(OVERLAPS, False))
     with state.alone():  # it has barriers for some kinds of buffer
         original(*call.args, **call.kwargs)
+    if here.model.shares:  # its replicas may be ranks that the host's layout has seeded apart
+        with torch.no_grad():
+            given["self"].broadcast_params()
 
 
 @PATCHES.wrap(
@@ -54,64 +60,123 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     if here.model.forward_only:
         optimizer = ChainedOptimizer([])
         optimizer.config, optimizer.step = config, lambda: (True, None, None)
-        return optimizer
-    with state.alone():
-        optimizer = original(*args, **kwargs)
-    if type(optimizer) is not ChainedOptimizer or getattr(config, "dsa_indexer_clip_grad", None):
-        raise ConfigError("--dist-train supports neither FSDP, nor layer-wise or split clipping.")
-    for part in optimizer.chained_optimizers:
-        if part.get_grad_stats_parallel_group() is None:  # the world
-            part.get_grad_stats_parallel_group = lambda: here.group
-    joined = _Joined(here, optimizer, config)
-    shared = {name: getattr(config, name) for name in _SHARED}
-    check_shared(here.trained_group, shared | {"use of a loss scale": bool(joined.scalers)})
+    else:
+        with state.alone():
+            optimizer = original(*args, **kwargs)
+        if type(optimizer) is not ChainedOptimizer or getattr(config, "dsa_indexer_clip_grad", 0):
+            raise ConfigError(
+                "--dist-train supports neither FSDP, nor layer-wise or split clipping."
+            )
+        for part in optimizer.chained_optimizers:
+            if part.get_grad_stats_parallel_group() is None:  # the world
+                part.get_grad_stats_parallel_group = lambda: here.group
+        here.optimizers[here.model.name] = _Member(here.model.name, optimizer, config)
+    if not here.model.shares:
+        _join(here, optimizer)
+    elif not here.model.forward_only:
+        optimizer.step = functools.partial(_refuse_step, here.model)
     return optimizer
 
 
-def check_shared(group: Any, ours: dict[str, Any]) -> None:
+def _refuse_step(model: SubModel) -> None:
+    raise model.error(f"the optimizer of '{model.shares}' steps it too, so step that one alone")
+
+
+def _join(here: state.Session, optimizer: Any) -> None:
+    """Let the host's `optimizer` answer for the job, and step the guests' with it."""
+    trained = [model for model in here.residents if not model.forward_only]
+    if missing := [model for model in trained if model.name not in here.optimizers]:
+        raise missing[0].error(f"make its optimizer before that of '{here.model.name}'")
+    if members := [here.optimizers.pop(model.name) for model in trained]:
+        check_shared(here.trained_group, [member.settings for member in members])
+        _Joined(here, members, optimizer)
+
+
+def check_shared(group: Any, ours: list[dict[str, Any]]) -> None:
     """Refuse, on every rank of `group`, a setting that differs among those that give it."""
-    everyone: list[Any] = [None] * torch.distributed.get_world_size(group)
-    torch.distributed.all_gather_object(everyone, ours, group)
+    gathered: list[Any] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(gathered, ours, group)
+    everyone = [theirs for rank in gathered for theirs in rank]
     for name in sorted(set().union(*everyone)):
         if len(values := {theirs[name] for theirs in everyone if name in theirs}) > 1:
             raise ConfigError(f"all sub-models that train need the same {name}, not {values}.")
 
 
 def total(here: state.Session, value: Any, group: Any) -> float:
-    """The sum over the sub-models in `group` of a value that all ranks of each one agree on."""
+    """The sum over the hosts in `group` of a value that all ranks of each one agree on."""
     own = float(value or 0) if here.rank == here.ranks.start else 0.0
     summed = torch.tensor([own], dtype=torch.float32, device="cuda")
     torch.distributed.all_reduce(summed, group=group)
     return summed.item()
 
 
-class _Joined:
-    """Takes over the methods of one optimizer whose answers must hold for the whole job."""
+class _Member:
+    """One sub-model's optimizer, and its methods as Megatron made them."""
 
-    def __init__(self, here: state.Session, optimizer: Any, config: Any) -> None:
-        self.here, parts = here, optimizer.chained_optimizers
+    def __init__(self, name: str, optimizer: Any, config: Any) -> None:
+        self.name, self.optimizer, parts = name, optimizer, optimizer.chained_optimizers
+        self.own = {method: getattr(optimizer, method) for method in _METHODS}
         self.scalers = [scaler for part in parts if (scaler := getattr(part, "grad_scaler", None))]
-        self.own_prepare, optimizer.prepare_grads = optimizer.prepare_grads, self.prepare_grads
-        self.own_norm, optimizer.get_grad_norm = optimizer.get_grad_norm, self.get_grad_norm
-        if config.log_num_zeros_in_grad:
-            self.own_zeros, optimizer.count_zeros = optimizer.count_zeros, self.count_zeros
+        self.settings = {key: getattr(config, key) for key in _SHARED}
+        self.settings["use of a loss scale"] = bool(self.scalers)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with state.use(self.name):
+            return self.own[method](*args, **kwargs)
+
+
+class _Joined:
+    """Takes over the optimizers' methods whose answers must hold for the whole job.
+
+    The last member asks all ranks during its step. The others then step on those answers.
+    """
+
+    def __init__(self, here: state.Session, members: list[_Member], host: Any) -> None:
+        self.here, self.members = here, members
+        self.answers: dict[str, Any] = {}
+        questions = _METHODS[: 3 if members[-1].settings["log_num_zeros_in_grad"] else 2]
+        for method in questions:
+            setattr(members[-1].optimizer, method, functools.partial(self._ask, method))
+            for member in members[:-1]:
+                setattr(member.optimizer, method, functools.partial(self.answers.get, method))
+        if members[0].optimizer is not host:
+            host.step, host.zero_grad = self.step, self.zero_grad
+
+    def _ask(self, method: str) -> Any:
+        self.answers[method] = getattr(self, method)()
+        return self.answers[method]
+
+    def step(self) -> Any:
+        self.answers.clear()
+        result = self.members[-1].call("step")
+        for member in self.members[:-1]:
+            member.call("step")
+        return result
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        for member in self.members:
+            member.call("zero_grad", *args, **kwargs)
+
+    def _each(self, method: str) -> list[float]:
+        return [float(member.call(method) or 0) for member in self.members]
 
     def prepare_grads(self) -> bool:
-        if not self.scalers:
-            return bool(self.own_prepare())
+        scalers = [scaler for member in self.members for scaler in member.scalers]
+        if not scalers:
+            return any(self._each("prepare_grads"))
         with ExitStack() as undecided:
-            for scaler in self.scalers:
+            for scaler in scalers:
                 undecided.enter_context(swapped(scaler, update=lambda overflow: None))
-            overflow = torch.tensor([float(self.own_prepare())], device="cuda")
+            overflow = torch.tensor([sum(self._each("prepare_grads"))], device="cuda")
         torch.distributed.all_reduce(overflow, group=self.here.trained_group)
         anywhere = overflow.item() > 0
-        for scaler in self.scalers:
+        for scaler in scalers:
             scaler.update(anywhere)
         return anywhere
 
     def get_grad_norm(self) -> float:
-        squared = float(self.own_norm() or 0) ** 2
+        squared = sum(norm**2 for norm in self._each("get_grad_norm"))
         return total(self.here, squared, self.here.trained_group) ** 0.5
 
     def count_zeros(self) -> float:
-        return total(self.here, self.own_zeros(), self.here.trained_group)
+        return total(self.here, sum(self._each("count_zeros")), self.here.trained_group)

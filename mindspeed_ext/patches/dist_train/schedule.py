@@ -48,44 +48,83 @@ def forward_backward(
     adjust_tensor_shapes_fn: Any = None,
     pg_collection: Any = None,
 ) -> list[Any]:
-    """Megatron's interface. `micro_batch_size` is this sub-model's own."""
-    from mindspeed_ext.dist_train.pipeline import Step
+    """Megatron's interface. The sizes are those of the sub-model that owns this rank.
 
+    `model` and `data_iterator` list one for each of `dist_train.get_local_names()`.
+    """
     here = state.require_session()
     if p2p_communicator is not None:
         raise ConfigError("--dist-train does not support a p2p_communicator.")
-    work = _Work(here, forward_step_func, _only(data_iterator), _only(model), num_microbatches)
-    work.collect, work.starts_anew = collect_non_loss_data, first_val_step is not False
-    config = work.config
+    size, microbatches = _job_sizes(here, micro_batch_size, num_microbatches)
+    cuts = here.pipeline.plan(size, microbatches, not forward_only)[0].batches.cuts
+    works = {
+        name: _Work(name, forward_step_func, data, chunk, microbatches // cuts[name].span)
+        for name, chunk, data in _parts(here, model, data_iterator)
+    }
+    *_, host = works.values()
+    trained = [work for work in works.values() if not (forward_only or work.frozen)]
     if not here.has_stepped:
         here.has_stepped = True
-        scaling = {"calculate_per_token_loss": config.calculate_per_token_loss}
-        check_shared(None, {} if here.model.forward_only else scaling)
-    trains = not (forward_only or here.model.forward_only)
-    step = Step(
-        num_microbatches,
-        micro_batch_size,
-        training=not forward_only,
-        sharded=config.sequence_parallel or here.model.context_parallel_size > 1,
-        averaged=not config.calculate_per_token_loss,
-        forward=work.forward,
-        backward=work.backward,
-    )
-    with _timed(config, "forward-backward", 1, config.barrier_with_L1_time):
-        with work.unsynced, torch.set_grad_enabled(trains and torch.is_grad_enabled()):
-            if trains and config.no_sync_func is not None:
-                work.unsynced.enter_context(_only(config.no_sync_func)())
-            here.pipeline.run(step)
-        if trains:
-            work.finalize(**({"force_all_reduce": True} if force_all_reduce else {}))
+        scaling = (not work.averaged for work in works.values() if not work.frozen)
+        check_shared(None, [{"calculate_per_token_loss": per_token} for per_token in scaling])
+    with _timed(host.config, "forward-backward", 1, host.config.barrier_with_L1_time):
+        with ExitStack() as unsynced:
+            for work in works.values():
+                work.collect, work.starts_anew = collect_non_loss_data, first_val_step is not False
+                unsynced.enter_context(work.unsynced)
+            for work in trained:
+                work.begin_training()
+            here.pipeline.run(size, microbatches, not forward_only, works)
+        tokens = _job_tokens(here, host) if trained and not trained[0].averaged else None
+        for work in reversed(trained):
+            work.finalize(tokens, **({"force_all_reduce": True} if force_all_reduce else {}))
     # Megatron's loop reads a first report on the last stage of any sub-model.
-    return [{}] if state.is_pipeline_last_stage() and not work.has_loss else work.reports
+    return [{}] if state.is_pipeline_last_stage() and not host.has_loss else host.reports
 
 
-def _only(value: Any) -> Any:
-    if isinstance(value, list) and len(value) != 1:
-        raise ConfigError("--dist-train does not support virtual pipeline stages.")
-    return value[0] if isinstance(value, list) else value
+def _job_sizes(here: state.Session, size: int, count: int) -> tuple[int, int]:
+    """The main micro-batch size and the job's number of microbatches, from the host's."""
+    layouts, span = here.placement.layouts, here.model.span or 1
+    main = here.placement.config.main.name
+    main_size, rest = divmod(size * layouts[here.model.name].dp // span, layouts[main].dp)
+    if here.model.shares:
+        raise here.model.error("run the schedule outside dist_train.use: it runs all sub-models")
+    if rest:
+        raise here.model.error(
+            f"micro_batch_size {size} fits no size of '{main}'. Give each sub-model the size that "
+            "dist_train.get_micro_batch_size returns."
+        )
+    return main_size, count * span
+
+
+def _parts(here: state.Session, model: Any, data: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The name, the model and the data iterator of each sub-model on this rank."""
+    from megatron.core.utils import get_model_config
+
+    names, models = state.get_local_names(), _listed(model)
+    if len(models) == 1:
+        config = get_model_config(models[0])
+        models = [guest.follow(models[0], config) for guest in here.guests.values()] + models
+    iterators = [None] * len(names) if data is None else _listed(data)
+    if len(models) != len(names) or len(iterators) != len(names):
+        raise ConfigError(
+            f"this rank needs one model and one data iterator for each of {', '.join(names)}, not "
+            f"{len(models)} and {len(iterators)}. There are no virtual pipeline stages."
+        )
+    return zip(names, models, iterators, strict=True)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _job_tokens(here: state.Session, host: "_Work") -> torch.Tensor:
+    cp, tp = (here.placement.coordinate(host.name, here.rank, axis) for axis in ("cp", "tp"))
+    if not release.at_least("0.13"):  # there, each CP rank reports its whole replica's count
+        tp += cp
+    total = host.tokens * (host.has_loss and tp == 0)
+    torch.distributed.all_reduce(total, group=here.trained_group)
+    return total
 
 
 @contextmanager
@@ -100,25 +139,36 @@ def _timed(config: Any, name: str, level: int, barrier: bool = False) -> Iterato
 class _Work:
     """This stage's computation, through Megatron's own forward step."""
 
-    collect = False
+    collect = trains = False
     starts_anew = True
 
-    def __init__(
-        self, here: state.Session, step: Any, data: Any, model: Any, microbatches: int
-    ) -> None:
+    def __init__(self, name: str, step: Any, data: Any, model: Any, microbatches: int) -> None:
         from megatron.core.utils import get_model_config
 
-        self.here, self.step, self.data, self.model = here, step, data, model
-        self.microbatches, self.config = microbatches, get_model_config(model)
-        self.has_loss = state.is_pipeline_last_stage(is_global=True)
+        self.here, self.name, self.step, self.data = state.require_session(), name, step, data
+        self.model, self.microbatches, self.config = model, microbatches, get_model_config(model)
+        placement = self.here.placement
+        own, last = placement.config.named(name), placement.last_stage(placement.config.last.name)
+        self.has_loss = placement.stage_of(self.here.rank, name) == last
+        self.frozen, self.averaged = own.forward_only, not self.config.calculate_per_token_loss
+        self.sharded = self.config.sequence_parallel or own.context_parallel_size > 1
         self.reports: list[Any] = []
         self.tokens = torch.zeros([], dtype=torch.int, device="cuda")
         self.unsynced = ExitStack()
-        for name in _UNSUPPORTED:
-            if getattr(self.config, name, None):
-                raise ConfigError(f"--dist-train does not support {name}.")
+        for setting in _UNSUPPORTED:
+            if getattr(self.config, setting, None):
+                raise ConfigError(f"--dist-train does not support {setting}.")
 
-    def forward(self, microbatch: int, inputs: dict[str, Any]) -> Any:
+    def begin_training(self) -> None:
+        self.trains = torch.is_grad_enabled()
+        if self.config.no_sync_func is not None:
+            self.unsynced.enter_context(_listed(self.config.no_sync_func)[-1]())
+
+    def forward(self, number: int, inputs: dict[str, Any]) -> Any:
+        with state.use(self.name), torch.set_grad_enabled(self.trains):
+            return self._forward(number, inputs)
+
+    def _forward(self, microbatch: int, inputs: dict[str, Any]) -> Any:
         from megatron.core.pipeline_parallel import schedules
 
         here, outputs = self.here, []
@@ -128,7 +178,7 @@ class _Work:
             outputs.append(self.step(*args)[0])
             return torch.zeros([], device="cuda"), lambda nothing, **_: (nothing, {})
 
-        previous = inputs.pop(here.model.name, None)
+        previous = inputs.pop(self.name, None)
         newer = {"cp_group_size": here.model.context_parallel_size, "is_last_stage": self.has_loss}
         here.inputs = inputs
         loss, tokens = schedules.forward_step(
@@ -136,7 +186,7 @@ class _Work:
             self.data,
             self.model,
             self.microbatches,
-            previous if isinstance(previous, list) else [previous],
+            _listed(previous),
             self.reports if self.has_loss else [],
             self.config,
             collect_non_loss_data=self.collect,
@@ -148,27 +198,21 @@ class _Work:
         self.tokens += tokens
         return loss[0] if self.has_loss else outputs[0]
 
-    def backward(self, microbatch: int, pairs: list[tuple[torch.Tensor, Any]]) -> None:
-        if microbatch == self.microbatches - 1:
+    def backward(self, number: int, pairs: list[tuple[torch.Tensor, Any]]) -> None:
+        if number == self.microbatches - 1:
             self.unsynced.close()
-        with _timed(self.config, "backward-compute", 2):
+        with state.use(self.name), _timed(self.config, "backward-compute", 2):
             if self.has_loss and self.config.grad_scale_func is not None:
                 pairs = [(self.config.grad_scale_func(pairs[0][0]), None)]
             if pairs := [pair for pair in pairs if pair[0].requires_grad]:
                 torch.autograd.backward(*zip(*pairs, strict=True))
 
-    def finalize(self, **options: Any) -> None:
-        tokens = self._tokens() if self.config.calculate_per_token_loss else None
+    def finalize(self, tokens: torch.Tensor | None, **options: Any) -> None:
+        """`tokens` are the job's. One replica reports them, as Megatron sums over replicas."""
+        if tokens is not None:
+            axes = ("dp", "cp") if release.at_least("0.13") else ("dp",)
+            where = (self.here.placement.coordinate(self.name, self.here.rank, a) for a in axes)
+            tokens = tokens * (not any(where))
         if self.config.finalize_model_grads_func is not None:
-            self.config.finalize_model_grads_func([self.model], tokens, **options)
-
-    def _tokens(self) -> torch.Tensor:
-        """A count that Megatron's sum over this sub-model's replicas turns into the job's."""
-        here = self.here
-        where = here.placement.layouts[here.model.name].dense.coordinate
-        dp, cp, tp = (where(here.rank, axis) for axis in ("dp", "cp", "tp"))
-        if not release.at_least("0.13"):  # there, each CP rank reports its whole replica's count
-            tp, cp = tp + cp, 0
-        total = self.tokens * (self.has_loss and tp == 0)
-        torch.distributed.all_reduce(total, group=here.trained_group)
-        return total * (dp == cp == 0)
+            with state.use(self.name):
+                self.config.finalize_model_grads_func([self.model], tokens, **options)

@@ -1,19 +1,19 @@
-"""Megatron's training loop: its batches, its log and its checkpoints."""
+"""Megatron's training loop: its seeds, its log and its checkpoints."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import checkpoints, state
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.dist_train import guests
 from mindspeed_ext.patches.dist_train.groups import swapped
 from mindspeed_ext.patches.dist_train.optimizer import total
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _TRAINING = "megatron.training.training"
-_SAMPLER = "data_samplers.MegatronPretrainingRandomSampler.__iter__"
 
 
 @PATCHES.wrap(
@@ -24,36 +24,6 @@ _SAMPLER = "data_samplers.MegatronPretrainingRandomSampler.__iter__"
 )
 def model_world_size(original: Callable[..., Any], self: Any) -> int:
     return state.get_dist_model_config().world_size
-
-
-@PATCHES.wrap(
-    f"megatron.training.datasets.{_SAMPLER}",
-    reason="Its order depends on the DP size, which would part samples from their images.",
-    since="0.16",
-)
-def one_order(original: Callable[..., Any], self: Any) -> Iterator[list[int]]:
-    size, replica = self.micro_batch_size, self.data_parallel_rank
-    whole = object.__new__(type(self))
-    vars(whole).update(vars(self), data_parallel_rank=0, data_parallel_size=1)
-    whole.micro_batch_size = self.micro_batch_times_data_parallel_size
-    for batch in original(whole):
-        self.consumed_samples = whole.consumed_samples
-        yield batch[replica * size : (replica + 1) * size]
-
-
-@PATCHES.wrap(
-    f"{_TRAINING}.build_pretraining_data_loader",
-    reason="The same, for the sampler that this release keeps in `megatron.legacy`.",
-    until="0.16",
-    aliases=False,
-)
-def one_order_in_legacy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    loader = original(*args, **kwargs)
-    if loader is not None and settings.get().dataloader_type == "cyclic":
-        stock = type(loader.batch_sampler)
-        methods = {"__iter__": lambda self: one_order(stock.__iter__, self)}
-        loader.batch_sampler.__class__ = type(stock.__name__, (stock,), methods)
-    return loader
 
 
 @PATCHES.wrap(f"{_TRAINING}.evaluate", reason="It would run the schedule on the last rank alone.")
@@ -72,22 +42,33 @@ def training_log(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 @PATCHES.wrap(f"{_TRAINING}.calc_params_l2_norm", reason="The logged norm is the whole model's.")
 def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    here, given = state.require_session(), bind(original, args, kwargs).arguments
     with state.alone():
         norm = original(*args, **kwargs)
-    return total(state.require_session(), norm**2, None) ** 0.5 if isinstance(norm, float) else norm
+        if not isinstance(norm, float):
+            return norm
+        squared = norm**2
+        for name, guest in here.guests.items():
+            with state.use(name):
+                squared += original(**guests.without_groups(given) | {"model": guest.model}) ** 2
+    return total(here, squared, None) ** 0.5
 
 
 @PATCHES.wrap(
     "megatron.training.checkpointing.save_checkpoint",
     reason="Each sub-model saves on its own; the iteration counts once all have finished.",
 )
-def save(original: Callable[..., Any], iteration: int, *args: Any, **kwargs: Any) -> Any:
+def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     here, flags = state.require_session(), settings.get()
+    given = bind(original, args, kwargs).arguments
     with (
-        checkpoints.saving(os.path.dirname(flags.save), iteration),
+        checkpoints.saving(os.path.dirname(flags.save), given["iteration"]),
         swapped(flags, world_size=len(here.ranks)),
     ):
-        return original(iteration, *args, **kwargs)
+        for name, own in guests.saves(given):
+            with state.use(name):
+                result = original(**own)
+    return result
 
 
 @PATCHES.wrap(
@@ -120,9 +101,14 @@ def finished_iteration(original: Callable[..., Any], *args: Any, **kwargs: Any) 
     "megatron.training.initialize._set_random_seed",
     reason="Sub-models of one shape would start from the same weights, and drop alike.",
 )
-def own_seed(original: Callable[..., Any], seed_: int, *args: Any, **kwargs: Any) -> Any:
-    offset = 100_000 * state.require_session().model.model_index
-    return original(seed_ + offset if seed_ and seed_ > 0 else seed_, *args, **kwargs)
+def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    given = bind(original, args, kwargs).arguments
+    seed = given["seed_"]
+    for model in state.require_session().residents:
+        own = guests.without_groups(given) if model.shares else given
+        offset = 100_000 * model.model_index
+        with state.use(model.name):
+            original(**own | {"seed_": seed + offset if seed and seed > 0 else seed})
 
 
 @PATCHES.wrap(

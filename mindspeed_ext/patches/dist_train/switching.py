@@ -1,0 +1,70 @@
+"""Megatron keeps one model's state in globals. Sub-models that share a rank take turns in them."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_ext import settings
+from mindspeed_ext.patches.groups import state as groups
+
+#: For each guest on this rank, those of Megatron's arguments that differ among the residents.
+arguments: dict[str, dict[str, Any]] = {}
+
+Slot = tuple[Any, str]
+
+
+class Switch:
+    def __init__(self, made: dict[str, tuple[dict[str, Any], Any]]) -> None:
+        """`made`: for each guest, the globals of `parallel_state` and the Setup of its groups."""
+        self._waiting = {name: _first_values(name, *state) for name, state in made.items()}
+        self._slots = next((slots for slots, _ in self._waiting.values()), [])
+        self._random: dict[str, list[Any]] = {}
+
+    def __call__(self, leaving: str, entering: str) -> None:
+        self._waiting[leaving] = self._slots, [getattr(*slot, None) for slot in self._slots]
+        for (owner, name), value in zip(self._slots, self._waiting.pop(entering)[1], strict=True):
+            setattr(owner, name, value)
+        generators = _generators()
+        self._random[leaving] = [read() for read, _ in generators]
+        for (_, write), state in zip(generators, self._random.pop(entering, ()), strict=False):
+            write(state)
+
+
+def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """Ranks that are replicas in one sub-model may have to draw alike in another."""
+    import numpy
+    import torch
+
+    return [
+        (random.getstate, random.setstate),
+        (numpy.random.get_state, numpy.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+        (torch.cuda.get_rng_state, torch.cuda.set_rng_state),
+    ]
+
+
+def _first_values(name: str, megatron: dict[str, Any], setup: Any) -> tuple[list[Slot], list[Any]]:
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.transformer.moe import moe_utils
+
+    values = [(parallel_state, key, value) for key, value in megatron.items() if _is_state(key)]
+    values += [(settings.get(), key, value) for key, value in arguments.get(name, {}).items()]
+    values.append((groups, "current", setup))
+    training = sys.modules.get("megatron.training.global_vars")
+    metrics = sys.modules.get("megatron.core.transformer.moe.moe_logging")
+    anew = [  # as far as this release has them
+        (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER", None),
+        (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
+        (moe_utils.MoEAuxLossAutoScaler, "main_loss_backward_scale", None),
+        (parallel_state, "_MOE_LAYER_WISE_LOGGING_TRACKER", {}),
+        (moe_utils, "_MOE_LAYER_WISE_LOGGING_TRACKER", {}),
+        (metrics, "_MOE_METRICS_TRACKER", None),
+        (training, "_GLOBAL_RUN_CONFIG", getattr(training, "_GLOBAL_RUN_CONFIG", None)),
+    ]
+    values += [entry for entry in anew if hasattr(*entry[:2])]
+    return [(owner, key) for owner, key, _ in values], [value for *_, value in values]
+
+
+def _is_state(name: str) -> bool:
+    return name.startswith("_") and name.isupper()
