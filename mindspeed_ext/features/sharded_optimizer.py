@@ -5,8 +5,12 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.sharded import buckets, offload, zero, zero_flags
+from mindspeed_ext.patches.sharded import buckets, offload, zero, zero_checkpoints, zero_flags
 from mindspeed_ext.patching import PatchManager
+
+
+def _is_stage_2() -> bool:
+    return bool(settings.get().zero_stage == 2)
 
 
 class ShardedOptimizer(Feature):
@@ -41,6 +45,7 @@ class ShardedOptimizer(Feature):
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         buckets.PATCHES.register(patch_manager)
         zero.GUARD.register(patch_manager, when=lambda: settings.get().zero_stage > 0)
-        zero.PATCHES.register(patch_manager, when=lambda: settings.get().zero_stage == 2)
+        for patch_set in (zero.PATCHES, zero_checkpoints.PATCHES):
+            patch_set.register(patch_manager, since="0.16", when=_is_stage_2)
         if offload.is_ours():
             offload.PATCHES.register(patch_manager)

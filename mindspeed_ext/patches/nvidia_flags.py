@@ -77,7 +77,7 @@ def _is_set(args: Namespace, name: str) -> bool:
 
 def refuse_unavailable(args: Namespace) -> None:
     """Raise one error that names every flag which cannot be honoured here."""
-    here = device.current().name
+    here, offloads = device.current().name, _is_set(args, "optimizer_cpu_offload")
     refused = [
         f"{flag} needs {package} on CUDA"
         for name, (flag, package) in _NEED_PACKAGE.items()
@@ -86,7 +86,7 @@ def refuse_unavailable(args: Namespace) -> None:
     if not usable("transformer_engine"):
         if args.transformer_impl not in ("local", "transformer_engine"):
             refused.append(f"--transformer-impl {args.transformer_impl} needs transformer_engine")
-        if args.use_precision_aware_optimizer and not args.optimizer_cpu_offload:
+        if _is_set(args, "use_precision_aware_optimizer") and not offloads:
             refused.append(
                 "--use-precision-aware-optimizer needs transformer_engine on CUDA, "
                 "or --optimizer-cpu-offload"

@@ -40,7 +40,6 @@ _SET_UP = "Sets FSDP up for stage 2, on this device."
 @PATCHES.wrap(
     f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.__init__",
     reason=_SET_UP,
-    since="0.16",
     until="0.21",
 )
 @PATCHES.wrap(
@@ -66,6 +65,23 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
         given["self"].module.suggested_RS_queue_capacity = max(sizes, default=0)
 
 
+_STREAMS = "It gives all TP ranks one random stream, and so the same dropout masks."
+
+
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.sync_rng_states_across_tp_group",
+    reason=_STREAMS,
+    until="0.21",
+)
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.sync_rng_states_across_tp_group",
+    reason=_STREAMS,
+    since="0.21",
+)
+def keep_random_streams(original: Call, self: Any) -> None:
+    """Dropout stays that of DDP."""
+
+
 def _configure(ddp_config: Any) -> None:
     vars(ddp_config).update(zero_flags.STAGE_2)
     if ddp_config.grad_reduce_in_fp32 and hasattr(ddp_config, "megatron_fsdp_main_grads_dtype"):
@@ -77,7 +93,6 @@ def _configure(ddp_config: Any) -> None:
 @PATCHES.wrap(
     "torch.distributed.device_mesh.DeviceMesh.from_group",
     reason='FSDP makes its meshes for "cuda".',
-    since="0.16",
 )
 def mesh_on_this_device(original: Call, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("device_type") == "cuda":
@@ -88,7 +103,6 @@ def mesh_on_this_device(original: Call, *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_FSDP}.src.megatron_fsdp.param_and_grad_buffer.ParamAndGradBuffer.update_main_grads",
     reason="Torch's Adam must count a step for an empty shard too, or ranks save unlike states.",
-    since="0.16",
 )
 def keep_empty_gradients(original: Call, self: Any) -> None:
     original(self)
@@ -98,21 +112,8 @@ def keep_empty_gradients(original: Call, self: Any) -> None:
 
 
 @PATCHES.wrap(
-    f"{_DISTRIBUTED}._init_optimizer_states_with_dummy_values",
-    reason="It leaves empty shards without state, and its step decays the weights.",
-    since="0.16",
-)
-def create_state(original: Call, self: Any) -> None:
-    for param in self.get_parameters():
-        if not self.optimizer.state[param]:
-            moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
-
-
-@PATCHES.wrap(
     f"{_DISTRIBUTED}._collect_main_grad_data_for_unscaling",
     reason="fp16's overflow check takes plain tensors.",
-    since="0.16",
 )
 def local_gradients(original: Call, self: Any) -> list[torch.Tensor]:
     return [grad.to_local() for grad in original(self)]
@@ -121,7 +122,6 @@ def local_gradients(original: Call, self: Any) -> list[torch.Tensor]:
 @PATCHES.wrap(
     "torch.optim.adam.adam",
     reason="The update is elementwise, so it runs on the local shards, and can be fused.",
-    since="0.16",
     order=1,
 )
 def adam_on_shards(original: Call, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,73 @@
+"""Exact resumes from the `fsdp_dtensor` format, with torch's Adam and in any precision."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+Call = Callable[..., Any]
+_DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+_MEGATRON_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp.MegatronFSDP"
+_SCALER = "grad_scaler"  # as in Megatron's other formats
+
+
+@PATCHES.wrap(
+    f"{_DISTRIBUTED}.sharded_param_state_fsdp_dtensor",
+    reason="It lacks the loss scale, and makes state by a step that passes over empty shards.",
+)
+def complete_state(original: Call, self: Any, is_loading: bool = False) -> dict[str, Any]:
+    for param in self.get_parameters():
+        if not self.optimizer.state[param]:
+            moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
+    state: dict[str, Any] = original(self, is_loading=False)
+    if self.grad_scaler and (scaler := self.grad_scaler.state_dict()):
+        state[_SCALER] = scaler
+    return state
+
+
+@PATCHES.wrap(f"{_DISTRIBUTED}.load_state_dict", reason="Under FSDP it resets the loss scale.")
+def restore_loss_scale(original: Call, self: Any, state_dict: dict[str, Any]) -> None:
+    if _SCALER in state_dict:
+        self.grad_scaler.load_state_dict(state_dict[_SCALER])
+    original(self, state_dict)
+
+
+@PATCHES.wrap(
+    f"{_DISTRIBUTED}._copy_model_params_to_main_params",
+    reason="It raises after a load without the optimizer, which FSDP made into the main weights.",
+)
+def already_main(original: Call, *args: Any, **kwargs: Any) -> None:
+    """Between passes, the model's parameters are the optimizer's own."""
+
+
+@PATCHES.wrap(
+    f"{_MEGATRON_FSDP}.get_parameter",
+    reason="Checkpoints look SwiGLU's weights up through the wrapper of half-precision models.",
+)
+def in_any_precision(original: Call, self: Any, target: str) -> Any:
+    if not hasattr(self.module, "module") and target.startswith("module.module."):
+        target = target.removeprefix("module.")
+    return original(self, target)
+
+
+@PATCHES.wrap(
+    "torch.distributed.checkpoint.load_state_dict",
+    reason="A new layout's ranks ask for random streams that the old one did not have.",
+    aliases=False,
+)
+def without_new_streams(original: Call, *args: Any, **kwargs: Any) -> None:
+    """They keep the ones they have; a change of layout reseeds them all afterwards."""
+    given = bind(original, args, kwargs).arguments
+    template, saved = given["state_dict"], given["storage_reader"].read_metadata()
+    streams = {key for key in saved.state_dict_metadata if key.startswith("rng_state.")}
+    asked = template.get("rng_state") or {}
+    last = {f"rng_state.{at}.{len(states) - 1}.torch_rng_state" for at, states in asked.items()}
+    if not streams or last <= streams:
+        return original(*args, **kwargs)  # type: ignore[no-any-return]
+    del template["rng_state"]
+    original(*args, **kwargs)
+    template["rng_state"] = asked

@@ -1,0 +1,123 @@
+"""Offloading and `--zero-stage` in Megatron's own training loop, with their checkpoints."""
+
+import pytest
+import torch
+
+from mindspeed_ext.patches import release
+from tests.ranks import RankError, run_ranks
+from tests.training.launch import LLAMA, losses, needs_script, train
+
+pytestmark = needs_script
+slow = pytest.mark.slow
+needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
+
+SMALL = "--num-layers 2 --train-iters 4 --eval-iters 0 --save-interval 2"
+EXACT = f"{SMALL} --attention-dropout 0 --hidden-dropout 0 --adam-eps 1e-4"
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
+OFFLOAD = "--use-distributed-optimizer --optimizer-cpu-offload"
+FP16 = "--fp16 --initial-loss-scale 1048576 --hysteresis 1 --loss-scale-window 2 --train-iters 8"
+MOE = f"{LLAMA} --num-experts 4 --moe-router-topk 2 --moe-token-dispatcher-type alltoall"
+TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
+
+
+def read_tensors(folder):
+    import torch.distributed.checkpoint as dcp
+
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.zeros(entry.size, dtype=entry.properties.dtype)
+        for key, entry in entries.items()
+        if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    dcp.load(tensors, checkpoint_id=folder)
+    return tensors
+
+
+def last_checkpoint(folder):
+    return run_ranks(read_tensors, 1, max(folder.glob("iter_*")))[0]
+
+
+def resume(tmp_path, corpus, flags, world_size, step=2):
+    """Go on from a checkpoint of the run in `first`."""
+    flags = f"{flags} --load {tmp_path}/first/saved --ckpt-step {step} --save saved"
+    return losses(train(tmp_path / "second", corpus, flags, world_size))
+
+
+def case(name, world_size, flags, *marks):
+    return pytest.param(world_size, flags, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("world_size", "flags"),
+    [
+        case("offload-bf16", 2, f"{LLAMA} {OFFLOAD} {OVERLAP} --bf16"),
+        case("offload-fp16", 2, f"{OFFLOAD} {FP16} --optimizer-offload-fraction 0.5", slow),
+        case("offload-torch", 2, f"{MOE} {OFFLOAD} --ckpt-format torch", slow),
+        case("zero-bf16", 2, f"{LLAMA} --zero-stage 2 {OVERLAP} --bf16 --eval-iters 1", needs_fsdp),
+        case("zero-fp16", 2, f"--zero-stage 2 {FP16} --log-params-norm --log-num-zeros-in-grad", needs_fsdp, slow),
+        case(
+            "zero-tp-ep",
+            4,
+            f"{MOE} {TP2} --zero-stage 2 --expert-model-parallel-size 2 --expert-tensor-parallel-size 1",
+            needs_fsdp,
+            slow,
+        ),
+    ],
+)
+def test_resuming_continues_bit_for_bit(world_size, flags, tmp_path, corpus):
+    flags = f"{SMALL} {flags}"
+    log = train(tmp_path / "first", corpus, f"{flags} --save saved", world_size)
+    whole, step = losses(log), 6 if "--fp16" in flags else 2
+    assert whole[-1] < whole[0]
+    assert resume(tmp_path, corpus, flags, world_size, step) == whole[-2:]
+    if "--ckpt-format torch" not in flags:
+        first, second = (last_checkpoint(tmp_path / run / "saved") for run in ("first", "second"))
+        assert any(tensor.any() for key, tensor in first.items() if "exp_avg" in key)
+        torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("before", "world_size", "after"),
+    [
+        pytest.param(OFFLOAD, 1, "--zero-stage 1", id="from-offload"),
+        pytest.param("--zero-stage 1", 2, f"{OFFLOAD} {TP2}", id="to-offload"),
+        pytest.param("--zero-stage 2", 4, "--zero-stage 2", id="zero-more", marks=needs_fsdp),
+        pytest.param("--zero-stage 2", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp),
+        pytest.param("--zero-stage 2", 2, f"--zero-stage 2 {TP2}", id="zero-tp", marks=needs_fsdp),
+    ],
+)
+def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_path, corpus):
+    flags = f"{LLAMA} {EXACT}"
+    whole = losses(train(tmp_path / "first", corpus, f"{flags} {before} --save saved", 2))
+    found = resume(tmp_path, corpus, f"{flags} {after}", world_size)
+    assert found == pytest.approx(whole[2:], rel=1e-5)
+
+
+@needs_fsdp
+def test_stage_2_follows_the_loss_curve_of_ddp_with_dropout_under_tp(tmp_path, corpus):
+    flags = f"{SMALL} {TP2} --adam-eps 1e-4"
+    ddp, zero = (
+        losses(train(tmp_path / str(stage), corpus, f"{flags} --zero-stage {stage}", 2))
+        for stage in (0, 2)
+    )
+    assert len(ddp) == 4
+    assert zero == pytest.approx(ddp, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optimizer-cpu-offload", "needs --use-distributed-optimizer"),
+        (f"{OFFLOAD} --exp-avg-dtype fp16", "leave out --exp-avg-dtype"),
+        pytest.param("--zero-stage 2 --ckpt-format torch", "not torch", marks=needs_fsdp),
+        pytest.param(
+            f"--zero-stage 2 --pipeline-model-parallel-size 2 {OFFLOAD}",
+            "with --pipeline-model-parallel-size 2, --optimizer-cpu-offload",
+            marks=needs_fsdp,
+        ),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(flags, message, tmp_path, corpus):
+    with pytest.raises(RankError, match=message):
+        train(tmp_path, corpus, flags, 2)
