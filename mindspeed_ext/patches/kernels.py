@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mindspeed_ext.ops.portable.products import add_product
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet
 
@@ -44,11 +45,7 @@ def _build_helpers_once() -> None:
 
 def add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:
     """total += grads^T inputs, over all leading dimensions."""
-    inputs, grads = inputs.flatten(0, -2), grads.flatten(0, -2)
-    if total.dtype == grads.dtype == inputs.dtype:
-        total.addmm_(grads.t(), inputs)
-    else:
-        total.add_(grads.t() @ inputs)
+    add_product(total, grads.flatten(0, -2).t(), inputs.flatten(0, -2))
 
 
 if not usable("fused_weight_gradient_mlp_cuda"):

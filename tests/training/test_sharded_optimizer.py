@@ -11,13 +11,14 @@ pytestmark = needs_script
 slow = pytest.mark.slow
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
 
-SMALL = "--num-layers 2 --train-iters 4 --eval-iters 0 --save-interval 2"
+SMALL = "--num-layers 2 --vocab-size 500 --train-iters 4 --eval-iters 0 --save-interval 2"
 EXACT = f"{SMALL} --attention-dropout 0 --hidden-dropout 0 --adam-eps 1e-4"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
 OFFLOAD = "--use-distributed-optimizer --optimizer-cpu-offload"
 FP16 = "--fp16 --initial-loss-scale 1048576 --hysteresis 1 --loss-scale-window 2 --train-iters 8"
 MOE = f"{LLAMA} --num-experts 4 --moe-router-topk 2 --moe-token-dispatcher-type alltoall"
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
+EP2 = "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1"
 
 
 def read_tensors(folder):
@@ -54,11 +55,17 @@ def case(name, world_size, flags, *marks):
         case("offload-fp16", 2, f"{OFFLOAD} {FP16} --optimizer-offload-fraction 0.5", slow),
         case("offload-torch", 2, f"{MOE} {OFFLOAD} --ckpt-format torch", slow),
         case("zero-bf16", 2, f"{LLAMA} --zero-stage 2 {OVERLAP} --bf16 --eval-iters 1", needs_fsdp),
-        case("zero-fp16", 2, f"--zero-stage 2 {FP16} --log-params-norm --log-num-zeros-in-grad", needs_fsdp, slow),
+        case(
+            "zero-fp16",
+            2,
+            f"--zero-stage 2 {FP16} --log-params-norm --log-num-zeros-in-grad",
+            needs_fsdp,
+            slow,
+        ),
         case(
             "zero-tp-ep",
             4,
-            f"{MOE} {TP2} --zero-stage 2 --expert-model-parallel-size 2 --expert-tensor-parallel-size 1",
+            f"{MOE} {TP2} --zero-stage 2 {EP2}",
             needs_fsdp,
             slow,
         ),

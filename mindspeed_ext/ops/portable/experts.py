@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mindspeed_ext.ops.grouped import GroupedKernels, GroupedLinear
 from mindspeed_ext.ops.portable.precision import matmul_dtype
+from mindspeed_ext.ops.portable.products import add_product
 from mindspeed_ext.ops.routing import expert_major_entries
 
 
@@ -47,10 +48,7 @@ class _LoopKernels(GroupedKernels):
     ) -> None:
         parts = zip(buffers, _factors(grad, x, counts), strict=True)
         for buffer, (grads, rows) in compress(parts, counts):
-            if buffer.dtype == rows.dtype:
-                buffer.addmm_(grads, rows)
-            else:
-                buffer.add_(grads @ rows)
+            add_product(buffer, grads, rows)
 
 
 def grouped_linear(

@@ -1,5 +1,6 @@
 """The memory that gradients and optimizer state take on this rank, read from their storage."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,19 +17,32 @@ def _storages(tensors: Iterable[Any]) -> dict[int, int]:
 
 def _gradients(model: Any) -> Iterator[Tensor | None]:
     if not gathering.is_fsdp(model):
-        yield from (tensor for p in model.parameters() for tensor in (p.grad, p.main_grad))
+        yield from (param.main_grad for param in model.parameters())
         return
     for group in model.param_and_grad_buffer.parameter_groups:
         buffer = group.main_grad_buffer
         yield buffer.data
         yield from (bucket.data for bucket in buffer.temporary_bucket_allocator.buckets.values())
-        for param in group.params:
-            yield from (param.grad, getattr(param, "main_grad", None))
+        yield from (getattr(param, "main_grad", None) for param in group.params)
 
 
-def gradient_bytes(model: Any) -> int:
-    """Of a model in DDP or FSDP, at this moment."""
-    return sum(_storages(_gradients(model)).values())
+@contextlib.contextmanager
+def watching_gradients(model: Any) -> Iterator[list[int]]:
+    """Lists the bytes in DDP's or FSDP's buffers as each gradient arrives, and at the end."""
+    seen: list[int] = []
+
+    def look(*_: Any) -> None:
+        seen.append(sum(_storages(_gradients(model)).values()))
+
+    with contextlib.ExitStack() as hooks:
+        for param in _weights(model):
+            hooks.enter_context(param.register_post_accumulate_grad_hook(look))
+        yield seen
+    look()
+
+
+def _weights(model: Any) -> list[Any]:
+    return [getattr(param, "orig_param", param) for param in model.parameters()]
 
 
 def optimizer_bytes(optimizer: Any, model: Any) -> int:
@@ -37,5 +51,5 @@ def optimizer_bytes(optimizer: Any, model: Any) -> int:
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         for param, state in part.optimizer.state.items():
             tensors += [param, *state.values()]
-    weights = _storages(getattr(param, "orig_param", param) for param in model.parameters())
+    weights = _storages(_weights(model))
     return sum(size for address, size in _storages(tensors).items() if address not in weights)

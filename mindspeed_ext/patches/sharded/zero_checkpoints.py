@@ -44,14 +44,22 @@ def already_main(original: Call, *args: Any, **kwargs: Any) -> None:
     """Between passes, the model's parameters are the optimizer's own."""
 
 
-@PATCHES.wrap(
-    f"{_MEGATRON_FSDP}.get_parameter",
-    reason="Checkpoints look SwiGLU's weights up through the wrapper of half-precision models.",
-)
-def in_any_precision(original: Call, self: Any, target: str) -> Any:
-    if not hasattr(self.module, "module") and target.startswith("module.module."):
-        target = target.removeprefix("module.")
-    return original(self, target)
+_HALVED = "Checkpoints name weights through the wrapper that only half-precision models have."
+
+
+def _own_name(fsdp: Any, name: str) -> str:
+    is_bare = not hasattr(fsdp.module, "module")
+    return name.removeprefix("module.") if is_bare and name.startswith("module.module.") else name
+
+
+@PATCHES.wrap(f"{_MEGATRON_FSDP}.get_parameter", reason=_HALVED)
+def find_in_any_precision(original: Call, self: Any, target: str) -> Any:
+    return original(self, _own_name(self, target))
+
+
+@PATCHES.wrap(f"{_MEGATRON_FSDP}.load_state_dict", reason=_HALVED)
+def load_in_any_precision(original: Call, self: Any, state_dict: Any, **options: Any) -> Any:
+    return original(self, {_own_name(self, k): v for k, v in state_dict.items()}, **options)
 
 
 @PATCHES.wrap(

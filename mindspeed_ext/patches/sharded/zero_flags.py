@@ -59,6 +59,8 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
         for name, only in _ONLY.items()
         if values.get(name) not in (None, only)
     ]
+    if values.get("quick_geglu") and values.get("tensor_model_parallel_size", 1) > 1:
+        refused.append("--quick-geglu under TP")  # checkpoints would mix the gates with the rest
     if refused:
         raise ConfigError(f"--zero-stage 2 cannot be combined with {', '.join(refused)}")
 
@@ -70,5 +72,10 @@ def choose_fsdp(args: Namespace) -> None:
             f"--zero-stage 2 writes --ckpt-format fsdp_dtensor, not {args.ckpt_format}"
         )
     vars(args).update(STAGE_2, ckpt_format="fsdp_dtensor", gradient_accumulation_fusion=False)
+    in_fp32 = (
+        args.bf16 or args.accumulate_allreduce_grads_in_fp32
+    ) and not args.grad_reduce_in_bf16
+    if in_fp32 and getattr(args, "megatron_fsdp_main_grads_dtype", None) == "auto":
+        args.megatron_fsdp_main_grads_dtype = "fp32"  # as DDP accumulates them
     if device.current().name != "cuda":
         os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # FSDP asserts that it is not 1

@@ -12,8 +12,9 @@ OFFLOAD = {"optimizer_cpu_offload": True}
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 FP16 = {"fp16": True, "params_dtype": torch.float16}
 TIED = {"share_embeddings_and_output_weights": True, "position_embedding_type": "learned_absolute"}
+CP = {"context_parallel_size": 2}
 UNCLIPPED = {"clip_grad": 1e9}
-SMALL = Job(2, model={"num_layers": 2})
+SMALL = Job(2, model={"num_layers": 1})
 
 
 def job(**fields):

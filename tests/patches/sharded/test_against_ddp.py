@@ -3,7 +3,17 @@
 import pytest
 
 from tests.patches.sharded import runs
-from tests.patches.sharded.runs import BF16, FP16, OFFLOAD, OVERLAP, SHARDED, TIED, UNCLIPPED, job
+from tests.patches.sharded.runs import (
+    BF16,
+    CP,
+    FP16,
+    OFFLOAD,
+    OVERLAP,
+    SHARDED,
+    TIED,
+    UNCLIPPED,
+    job,
+)
 from tests.ranks import run_ranks
 
 PRECISIONS = {"fp32": {}, "bf16": BF16, "fp16": FP16}
@@ -21,6 +31,8 @@ def test_two_replicas_train_the_same_bits_as_ddp():
         jobs[name, "ddp"] = job(**same)
         jobs[name, "sharded"] = job(**same, flags={"zero_stage": 1})
         jobs[name, "everything"] = job(**same, **EVERYTHING)
+    over_cp = {"layout": CP, "update": UNCLIPPED}
+    jobs["cp", "ddp"], jobs["cp", "everything"] = job(**over_cp), job(**over_cp, **EVERYTHING)
     jobs["bf16", "partly"] = job(layout=BF16, update=UNCLIPPED, ddp=SHARDED, optimizer=PARTLY)
     for results in run_ranks(runs.train_all, 2, jobs):
         for (name, kind), steps in results.items():
@@ -63,6 +75,27 @@ def test_clipping_on_three_replicas_matches_ddp_within_rounding():
         assert runs.errors(results["ddp"], results["unclipped"])["weights"] > 1e-4
         for name in ("sharded", "everything"):
             assert max(runs.errors(results["ddp"], results[name]).values()) < 1e-5, name
+
+
+@pytest.mark.slow
+def test_state_is_sharded_over_dp_and_cp_together():
+    same = {"world_size": 4, "layout": CP, "steps": 2}
+    jobs = {
+        "ddp": job(**same),
+        "sharded": job(**same, ddp=SHARDED),
+        "all": job(**same, **EVERYTHING),
+    }
+    ranks = run_ranks(runs.train_all, 4, jobs, train_and_count)
+    for results in ranks:
+        for name in ("sharded", "all"):
+            assert max(runs.errors(results["ddp"][0], results[name][0]).values()) < 1e-5
+            assert results[name][1] / results["ddp"][1] == pytest.approx(1 / 4, rel=0.05)
+
+
+def train_and_count(job):
+    run = runs.trainer(job)
+    steps = [run.step(number) for number in range(job.steps)]
+    return steps, sum(param.numel() for param in run.optimizer.get_parameters())
 
 
 @pytest.mark.lane

@@ -7,7 +7,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity import compare
 from mindspeed_ext.patches import release
 from tests.patches.sharded import runs
-from tests.patches.sharded.runs import BF16, FP16, OVERLAP, SHARDED, TIED, UNCLIPPED, job
+from tests.patches.sharded.runs import BF16, CP, FP16, OVERLAP, TIED, UNCLIPPED, job
 from tests.ranks import run_ranks
 
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
@@ -39,6 +39,7 @@ def test_two_ranks_match_one_process():
         "level 0": job(flags=ZERO | {"optimization_level": 0}),
         "experts": job(flags=ZERO, model=MOE, ddp=OVERLAP),
         "ep": job(flags=ZERO, model=MOE, layout=EP),
+        "cp": job(flags=ZERO, layout=CP),
         "tp alone": job(flags=ZERO, layout=TP),
     }
     assert_match_one_process(jobs, 2)
@@ -50,6 +51,7 @@ def test_four_ranks_match_one_process():
     jobs = {
         "dp4": job(flags=ZERO, ddp={"average_in_collective": True}),
         "tp": job(flags=ZERO, model=GPT2, gpt=TIED, layout=TP),
+        "dp, cp": job(flags=ZERO, layout=CP),
         "ep": job(flags=ZERO, model=MOE, layout=EP, ddp=OVERLAP),
         "tp, ep": job(flags=ZERO, model=MOE, layout=TP | EP),
         "tp, ep, etp 1": job(
@@ -81,27 +83,27 @@ def test_one_microbatch_a_rank_trains_the_same_bits_as_ddp_through_an_overflow()
 
 
 def gradient_memory(job):
-    """Gradients held after a step's passes, and at most during them, over the weights' size."""
-    from mindspeed_ext.patches.sharded.memory import gradient_bytes
+    """Over the weights' size: gradients after a step, and at their peak; optimizer state."""
+    from mindspeed_ext.patches.sharded import memory
 
-    run, seen = runs.trainer(job), []
-    run.step(0)
-    for layer in run.chunks[0].decoder.layers:
-        layer.register_full_backward_hook(lambda *_: seen.append(gradient_bytes(run.models[0])))
-    run.forward_backward(1)
-    whole = sum(piece.data.nbytes for piece in run.weights())
-    return gradient_bytes(run.models[0]) / whole, max(seen) / whole
+    run = runs.trainer(job)
+    with memory.watching_gradients(run.models[0]) as seen:
+        step = run.step(0)
+    whole = sum(piece.data.nbytes for piece in step.weights)
+    state = memory.optimizer_bytes(run.optimizer, run.models[0])
+    return seen[-1] / whole, max(seen) / whole, state / whole
 
 
 @needs_fsdp
 def test_only_a_shard_of_the_gradients_is_kept():
-    same = {"world_size": 4, "model": {"num_layers": 12}, "microbatches": 8}
-    jobs = {1: job(**same, ddp=SHARDED), 2: job(**same, flags=ZERO)}
-    for results in run_ranks(runs.train_all, 4, jobs, gradient_memory):
-        assert min(results[1]) >= 1
-        kept, peak = results[2]
-        assert 0.25 <= kept < 0.28
-        assert kept < peak < 0.55
+    same = {"model": {"num_layers": 8}, "microbatches": 4}
+    jobs = {stage: job(**same, flags={"zero_stage": stage}) for stage in (0, 1, 2)}
+    for results in run_ranks(runs.train_all, 2, jobs, gradient_memory):
+        assert results[0] == pytest.approx((1, 1, 2), rel=0.03)
+        assert results[1] == pytest.approx((1, 1, 1), rel=0.03)
+        kept, peak, _ = results[2]
+        assert 0.5 <= kept < 0.53
+        assert kept < peak < 0.9
 
 
 def refusals():
