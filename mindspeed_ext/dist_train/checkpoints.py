@@ -1,19 +1,19 @@
 """One folder for each sub-model, and one record of the last iteration that all of them finished."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import Config
 from mindspeed_ext.errors import ConfigError
 
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = tracker.NAME
 
 
 def folder(root: str | Path, name: str, iteration: int) -> Path:
-    return Path(root, name, f"iter_{iteration:07d}")
+    return tracker.folder(Path(root, name), iteration)
 
 
 def own_records(root: str | Path, config: Config) -> dict[str, str]:
@@ -24,14 +24,12 @@ def own_records(root: str | Path, config: Config) -> dict[str, str]:
 
 def finished(root: str | Path, config: Config, iteration: int | None = None) -> int | None:
     """`iteration`, or else the last finished one, having checked that every sub-model has it."""
-    tracker = Path(root, TRACKER)
-    if iteration is None:
-        if not tracker.exists():
-            return None
-        try:
-            iteration = int(tracker.read_bytes())
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"{tracker} should hold an iteration number: {error}") from None
+    replacing.recover([Path(root, model.name) for model in config.models])
+    if iteration is None and (iteration := tracker.read(root)) is None:
+        own = own_records(root, config)
+        if len(own) == len(config.models) and all(map(str.isdigit, own.values())):
+            tracker.refuse_lost(Path(root), [folder(root, n, int(i)) for n, i in own.items()])
+        return None
     for model in config.models:
         if not (path := folder(root, model.name, iteration)).is_dir():
             raise model.error(f"its checkpoint {path} is missing")
@@ -42,23 +40,27 @@ def finished(root: str | Path, config: Config, iteration: int | None = None) -> 
 def saving(root: str | Path, iteration: int) -> Iterator[Path]:
     """On every rank: gives the sub-model's folder, with the sub-model as the whole world.
 
-    The iteration counts as saved once every rank has left the block.
+    The iteration counts as saved once every rank has left the block. If it was saved before, the
+    folder is a draft, and all sub-models' drafts then replace their earlier versions together.
     """
     import torch.distributed as dist
 
     here = state.require_session()
-    path = folder(root, here.model.name, iteration)
-    path.mkdir(parents=True, exist_ok=True)
-    with state.alone():
-        yield path
+    folders = [folder(root, model.name, iteration) for model in here.placement.config.models]
+    if here.rank == 0:
+        tracker.announce_first_save(Path(root))
+    replacing.begin(folders)
+    try:
+        path = Path(replacing.redirect(folder(root, here.model.name, iteration)))
+        path.mkdir(parents=True, exist_ok=True)
+        with state.alone():
+            yield path
+    finally:
+        replacing.end(folders)
     dist.barrier()
     if here.rank == 0:
-        draft = Path(root, TRACKER + ".new")
-        with draft.open("w") as file:
-            file.write(str(iteration))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(Path(root, TRACKER))
+        replacing.publish(folders)
+        tracker.write(Path(root, TRACKER), str(iteration).encode())
     dist.barrier()
 
 

@@ -6,7 +6,6 @@ from mindspeed_ext import device
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import (
-    checkpoints,
     datasets,
     imports,
     kernels,
@@ -16,6 +15,7 @@ from mindspeed_ext.patches import (
     sharding,
     without_te,
 )
+from mindspeed_ext.patches.checkpoints import torch_optimizers
 from mindspeed_ext.patching import PatchManager
 
 LEVELS = (0, 1, 2)
@@ -49,7 +49,7 @@ class Compatibility(Feature):
         here = device.current()
         for patch_set in here.patches:
             patch_set.register(patch_manager)
-        for module in (imports, checkpoints, datasets, kernels, norms, sharding, without_te):
+        for module in (imports, torch_optimizers, datasets, kernels, norms, sharding, without_te):
             module.PATCHES.register(patch_manager)
         if here.name == "cpu":
             on_cpu.PATCHES.register(patch_manager)

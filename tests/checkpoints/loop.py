@@ -1,5 +1,6 @@
 """Run Megatron's own `pretrain` on forked ranks, and bring back the state that it ends in."""
 
+import gc
 import os
 from dataclasses import dataclass, field
 
@@ -54,6 +55,7 @@ def observe(run, folder, argv, setup=None):
 
     from mindspeed_ext.parity import model
 
+    gc.freeze()  # Megatron collects garbage as it saves, and would walk all that was imported
     outcome, held = Outcome(), {"iteration": 0}
 
     def load(original, *args, **kwargs):

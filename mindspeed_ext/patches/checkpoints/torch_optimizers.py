@@ -1,6 +1,5 @@
 """Save and resume with torch's own optimizer, and with today's torch and NumPy."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +7,21 @@ from typing import Any
 import numpy
 import torch
 
-from mindspeed_ext import settings
-from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
 
 
 @PATCHES.wrap(
+    "megatron.core.optimizer.optimizer.Float16OptimizerWithFloat16Params.sharded_state_dict",
+    "megatron.core.optimizer.optimizer.FP32Optimizer.sharded_state_dict",
+    reason="Saved before its first step, as while fp16 overflows, Adam lacks what loading needs.",
+)
+@PATCHES.wrap(
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.state_dict",
     reason="Loading reads the step from torch's Adam, which has no state before its first step.",
 )
-def with_adam_state(original: Callable[..., Any], self: Any) -> Any:
+def with_adam_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     adam = self.optimizer
     if isinstance(adam, (torch.optim.Adam, torch.optim.AdamW)) and not adam.state:
         for group in adam.param_groups:
@@ -29,7 +31,7 @@ def with_adam_state(original: Callable[..., Any], self: Any) -> Any:
                     "exp_avg": torch.zeros_like(parameter),
                     "exp_avg_sq": torch.zeros_like(parameter),
                 }
-    return original(self)
+    return original(self, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -73,6 +75,8 @@ def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @PATCHES.wrap(
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.load_state_dict",
+    "megatron.core.optimizer.optimizer.Float16OptimizerWithFloat16Params.load_state_dict",
+    "megatron.core.optimizer.optimizer.FP32Optimizer.load_state_dict",
     reason="All parameters get one step counter, which torch's Adam raises once for each.",
 )
 def separate_steps(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,32 +101,3 @@ def _create_momentum(sgd: torch.optim.SGD, config: Any = None) -> None:
     for group in (group for group in sgd.param_groups if group["momentum"]):
         for parameter in group["params"]:
             sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
-
-
-@PATCHES.wrap(
-    "megatron.training.checkpointing.load_checkpoint",
-    reason="It retries a failed load leniently, and leaves the missing weights as they were.",
-    since="0.16",
-)
-def refuse_missing_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from megatron.core.utils import unwrap_model
-
-    given = bind(original, args, kwargs).arguments
-    strictness = settings.get().dist_ckpt_strictness
-    if not (given["strict"] and strictness.startswith(("assume_ok", "raise"))):
-        return original(*args, **kwargs)
-    missing: set[str] = set()
-
-    def note(module: torch.nn.Module, keys: Any) -> None:
-        missing.update(dict(module.named_parameters()).keys() & keys.missing_keys)
-
-    with contextlib.ExitStack() as hooks:
-        for chunk in unwrap_model(given["ddp_model"]):
-            hooks.enter_context(chunk.register_load_state_dict_post_hook(note))
-        result = original(*args, **kwargs)
-    if missing:
-        raise ConfigError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}. "
-            "Transformer Engine's layers name some weights differently in `--ckpt-format torch`."
-        )
-    return result

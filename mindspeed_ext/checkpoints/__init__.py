@@ -1,0 +1,1 @@
+"""Checkpoint folders on disk: their trackers, safe replacement, and checks for damage."""

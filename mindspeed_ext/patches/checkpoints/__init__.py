@@ -1,0 +1,1 @@
+"""Saving and loading: exactly, under any layout, and without silent fall-backs."""

@@ -1,0 +1,69 @@
+"""The distributed optimizer's fully reshardable format."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import release
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+_TYPE = "distrib_optim_sharding_type"
+
+
+def make_default(args: Namespace) -> None:
+    """megatron-core 0.12's own default is fully reshardable."""
+    if not args.dist_ckpt_optim_dp_reshardable:
+        suitable = args.ckpt_format == "torch_dist" and args.non_persistent_ckpt_type != "local"
+        if suitable and args.optimizer == "adam" and release.at_least("0.14"):
+            args.dist_ckpt_optim_fully_reshardable = True
+    elif not release.at_least("0.14"):
+        raise ConfigError(
+            f"--dist-ckpt-optim-dp-reshardable: megatron-core {release.version()} lacks the format"
+        )
+    elif args.dist_ckpt_optim_fully_reshardable or args.ckpt_format != "torch_dist":
+        raise ConfigError(
+            "--dist-ckpt-optim-dp-reshardable needs --ckpt-format torch_dist, "
+            "without --dist-ckpt-optim-fully-reshardable"
+        )
+
+
+@PATCHES.wrap(
+    f"{_OPTIMIZER}.sharded_state_dict",
+    reason="Where a program names no format, it picks one that these releases cannot write.",
+    since="0.16",
+)
+def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    call.arguments["metadata"] = {_TYPE: "fully_reshardable", **(call.arguments["metadata"] or {})}
+    return original(*call.args, **call.kwargs)
+
+
+@PATCHES.wrap(
+    f"{_OPTIMIZER}.sharded_param_state_fully_reshardable",
+    reason="It cuts unpadded state at padded offsets, which corrupts all but the first bucket.",
+    since="0.14",
+    until="0.21",
+)
+def at_unpadded_offsets(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if "missing_elems_num" not in inspect.unwrap(original).__code__.co_varnames:
+        return original(self, *args, **kwargs)  # a release that has the correction itself
+    with ExitStack() as undo:
+        for buffer in self.buffers:
+            undo.callback(setattr, buffer, "param_index_map", buffer.param_index_map)
+            buffer.param_index_map = _without_padding(buffer)
+        return original(self, *args, **kwargs)
+
+
+def _without_padding(buffer: Any) -> dict[Any, tuple[int, int, int]]:
+    padding = (bucket.grad_data.numel() - bucket.numel_unpadded for bucket in buffer.buckets)
+    before = list(accumulate(padding, initial=0))
+    return {
+        parameter: (start - before[bucket], end - before[bucket], bucket)
+        for parameter, (start, end, bucket) in buffer.param_index_map.items()
+    }
