@@ -73,7 +73,11 @@ def _fill(units: list[Unit], length: int, level: float) -> Bin:
     for after in reversed(range(length - 1)):
         room = level - after * units[0][0]
         at = bisect_left(units, (room, -1))
-        if at == len(units) or (at and room - units[at - 1][0] <= units[at][0] - room) or (at and after and units[at][0] > room):
+        if (
+            at == len(units)
+            or (at and room - units[at - 1][0] <= units[at][0] - room)
+            or (at and after and units[at][0] > room)
+        ):
             at -= 1
         taken.append(units.pop(at))
         level -= taken[-1][0]

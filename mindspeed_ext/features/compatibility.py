@@ -13,6 +13,7 @@ from mindspeed_ext.patches import (
     nvidia_flags,
     on_cpu,
     sharding,
+    windows,
     without_te,
 )
 from mindspeed_ext.patches.checkpoints import torch_optimizers
@@ -49,7 +50,16 @@ class Compatibility(Feature):
         here = device.current()
         for patch_set in here.patches:
             patch_set.register(patch_manager)
-        for module in (imports, torch_optimizers, datasets, kernels, norms, sharding, without_te):
+        for module in (
+            imports,
+            torch_optimizers,
+            datasets,
+            kernels,
+            norms,
+            sharding,
+            without_te,
+            windows,
+        ):
             module.PATCHES.register(patch_manager)
         if here.name == "cpu":
             on_cpu.PATCHES.register(patch_manager)

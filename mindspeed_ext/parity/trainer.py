@@ -80,7 +80,10 @@ class Trainer:
         degrees = {name: getattr(config, name) for name in _DEGREES}
         instances = self.job.ddp.get("num_distributed_optimizer_instances", 1)
         parallel_state.initialize_model_parallel(
-            **degrees, hierarchical_context_parallel_sizes=config.hierarchical_context_parallel_sizes, order=self.job.order, num_distributed_optimizer_instances=instances
+            **degrees,
+            hierarchical_context_parallel_sizes=config.hierarchical_context_parallel_sizes,
+            order=self.job.order,
+            num_distributed_optimizer_instances=instances,
         )
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         return config, model.build_chunks(self.job, config)

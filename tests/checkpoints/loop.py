@@ -51,7 +51,7 @@ def wrap(target, fn):
 
 def observe(run, folder, argv, setup=None):
     """Inside a rank: the `Outcome` of `run(folder, argv)`, which logs to rank<N>.log."""
-    from megatron.core.utils import unwrap_model
+    from megatron.training.checkpointing import unwrap_model
 
     from mindspeed_ext.parity import model
 

@@ -42,7 +42,8 @@ def refuse_damage(original: Callable[..., str], name: str, *args: Any, **kwargs:
 
 
 def _folder_fault(folder: Path) -> str | None:
-    expects_config = getattr(settings.get(), "ckpt_format", None) == "torch_dist"
+    flag = vars(settings.get()).get
+    expects_config = flag("ckpt_format") == "torch_dist" and not flag("auto_detect_ckpt_format")
     if fault := damage.find(folder):
         return fault
     if expects_config and index.read(folder) and not (folder / damage.CONFIG).exists():

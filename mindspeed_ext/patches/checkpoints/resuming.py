@@ -57,12 +57,13 @@ def restore_or_reseed(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     finally:
         _load.reset(token)
     if load.reseed_because:
-        _reseed(result[0])
+        reseed(result[0])
         say([f"Random streams are reseeded, so dropout will differ: {load.reseed_because}."])
     return result
 
 
-def _reseed(iteration: int) -> None:
+def reseed(iteration: int) -> None:
+    """Start streams that depend on `--seed` and `iteration`."""
     from megatron.training.initialize import _set_random_seed
 
     flags = settings.get()
