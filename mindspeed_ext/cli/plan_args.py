@@ -23,7 +23,7 @@ _COMMENT = re.compile(r"""('[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\.)|(?<!\S)#.*""")
 
 def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
     """The flags that `plan` reads, and the words that it passes over."""
-    args, passed_over = _parser().parse_known_args(_words(argv))
+    args, passed_over = _parser().parse_known_args(words(argv))
     if args.world_size > MAX_WORLD_SIZE:
         raise ConfigError(f"--world-size {args.world_size} is over the limit of {MAX_WORLD_SIZE}.")
     if args.devices_per_node < 1:
@@ -33,14 +33,14 @@ def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
     return args, passed_over
 
 
-def _words(argv: list[str]) -> list[str]:
+def words(argv: list[str]) -> list[str]:
     """Split a launch line that came as one quoted word, and drop `--`, which would hide flags."""
-    words: list[str] = []
+    found: list[str] = []
     for word in argv:
-        is_path = words and words[-1] in _PATH_FLAGS
+        is_path = found and found[-1] in _PATH_FLAGS
         several = not is_path and re.search(r"(^|\s)--[\w-]+\s|\s--\w", word)
-        words += _split(word) if several else [word]
-    return [word for word in words if word != "--"]
+        found += _split(word) if several else [word]
+    return [word for word in found if word != "--"]
 
 
 def _split(line: str) -> list[str]:

@@ -88,7 +88,6 @@ def build(
     """A sub-model brings its own layout and options."""
     layout = layout or flags.layout_from(vars(args), args.world_size)
     flags.check_job(layout, args)
-    flags.check_shapes(layout, args)
     config = Config.from_args(args).sized_for(layout)
     for name, own in (own_options or {}).items():
         config = config.with_options(name, own)

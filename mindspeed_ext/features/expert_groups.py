@@ -20,7 +20,6 @@ class ExpertGroups(Feature):
         # Before Megatron's own checks, which give no arithmetic.
         if layout := state.layout_for(vars(args), args.world_size):
             flags.check_job(layout, args)
-            flags.check_shapes(layout, args)
 
     def validate_args(self, args: Namespace) -> None:
         if args.expert_parallel_order is not None:

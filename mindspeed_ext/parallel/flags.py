@@ -7,6 +7,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel import schemes
 from mindspeed_ext.parallel.divisibility import require_divisible
 from mindspeed_ext.parallel.layout import DEFAULT_ORDER, Layout
+from mindspeed_ext.parallel.sharded import checks
 
 #: Layout's fields, by the name that Megatron's flags and its initializer give them.
 SIZES = {
@@ -66,9 +67,14 @@ def layout_from(values: dict[str, Any], world_size: int) -> Layout:
     )
 
 
-def check_job(layout: Layout, args: Namespace) -> None:
-    """Refuse what the rest of the job's flags cannot do on `layout`."""
+def check_job(layout: Layout, args: Namespace, own: bool = True) -> None:
+    """Refuse what the rest of the job's flags cannot do on `layout`.
+
+    own: whether `args` describes the model on `layout`, and not another sub-model.
+    """
     flag = vars(args).get
+    if own:
+        _check_shapes(layout, args)
     if heads := flag("num_attention_heads"):
         require_divisible("--num-attention-heads", heads, {"TP": layout.tp})
         _check_ulysses(layout, heads)
@@ -96,12 +102,13 @@ def _check_ulysses(layout: Layout, heads: int) -> None:
         require_divisible("--num-attention-heads", heads, cut | {"Ulysses degree": degree})
 
 
-def check_shapes(layout: Layout, args: Namespace) -> None:
-    """Refuse a model that cannot be cut as `layout` cuts it. `args` must be that model's own."""
+def _check_shapes(layout: Layout, args: Namespace) -> None:
     flag = vars(args).get
-    if layout.attention_cp > 1 and (length := flag("seq_length")):
-        y = {"--tp-y": layout.tensor.y} if layout.tensor.xy else {}
-        require_divisible("--seq-length", length, {"chunks per rank": 2, "CP": layout.cp, **y})
+    checks.check_settings(layout, flag)
+    checks.check_widths(layout, flag)
+    if length := flag("seq_length"):
+        checks.check_rows(layout, "--seq-length", length)
+        checks.check_chunks(layout, "--seq-length", length)
 
 
 def notes(layout: Layout) -> list[str]:

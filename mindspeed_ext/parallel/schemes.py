@@ -41,8 +41,8 @@ _HELP = {
     OVERLAPS[1]: "With --tp-2d: the same going backward.",
     OVERLAPS[2]: "With --tp-2d: send each partial product while the next one is computed.",
     "use_nd_matmul": "Cut the MLP's two weights both ways, each on a grid of its own.",
-    "nd1_dim1_size": "With --use-nd-matmul: the parts that the first weight's input is cut into.",
-    "nd2_dim1_size": "With --use-nd-matmul: the parts that the second weight's input is cut into.",
+    "nd1_dim1_size": "With --use-nd-matmul: the parts that the first weight's output is cut into.",
+    "nd2_dim1_size": "With --use-nd-matmul: the same for the second weight.",
 }
 
 
@@ -184,7 +184,8 @@ class TensorScheme:
     xy: tuple[int, int] | None = None
     #: `--nd1-dim1-size` and `--nd2-dim1-size`.
     nd: tuple[int, int] | None = None
-    gather_ring: bool = False
+    #: The values of `OVERLAPS`.
+    overlaps: tuple[bool, ...] = (False, False, False)
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "TensorScheme":
@@ -201,7 +202,12 @@ class TensorScheme:
             pairs.append((ours[names[0]], ours[names[1]]) if ours[switch] else None)
         if all(pairs):
             raise ConfigError("--tp-2d and --use-nd-matmul exclude each other: both cut the MLP.")
-        return cls(pairs[0], pairs[1], any(ours[name] for name in OVERLAPS[:2]))
+        if ours[OVERLAPS[0]] and ours[OVERLAPS[2]]:
+            raise ConfigError(
+                f"{flag(OVERLAPS[0])} and {flag(OVERLAPS[2])} exclude each other: "
+                "both cut the forward product into steps."
+            )
+        return cls(pairs[0], pairs[1], tuple(bool(ours[name]) for name in OVERLAPS))
 
     @property
     def y(self) -> int:
@@ -219,7 +225,7 @@ class TensorScheme:
             require_divisible("TP", tp.size, {f"--nd{number}-dim1-size": size})
             made[f"nd{number}_dim1"] = tp.split(size)
             made[f"nd{number}_dim2"] = tp.split(tp.size // size, stride=size)
-        if self.gather_ring:
+        if any(self.overlaps[:2]):
             made["ag_x_sd_rcv_overlap"] = made["nd1_dim1"]
             made["ag_y_sd_rcv_overlap"] = made["nd1_dim2"]
         return made

@@ -71,7 +71,7 @@ def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     for name, own in state.block.options.items() if state.block else ():
         config = config.with_options(name, own)
     if layout:
-        flags.check_job(layout, args)
+        flags.check_job(layout, args, own=not state.block)
         config = config.sized_for(layout)
     return state.Setup(layout, config, timedelta(minutes=arguments["distributed_timeout_minutes"]))
 

@@ -1,0 +1,71 @@
+"""Gathers and sums along the first dimension, whole or overlapped with a computation."""
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_ext.parallel.groups import Team
+
+#: Waits for a transfer, and returns what arrived.
+Pending = Callable[[], Tensor]
+#: Maps rows to as many rows, which it writes to its second argument if that is not None.
+RowMap = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def _pending(works: list, result: Tensor, *sent: Tensor) -> Pending:  # type: ignore[type-arg]
+    def wait(_kept: tuple[Tensor, ...] = sent) -> Tensor:
+        for work in works:
+            work.wait()
+        return result
+
+    return wait
+
+
+def start_gather(x: Tensor, team: Team) -> Pending:
+    if team.size == 1:
+        return lambda: x
+    x, whole = x.contiguous(), x.new_empty(len(x) * team.size, *x.shape[1:])
+    return _pending([dist.all_gather_into_tensor(whole, x, team.group, async_op=True)], whole, x)
+
+
+def start_sum(x: Tensor, team: Team) -> Pending:
+    """This rank's rows of the sum over `team`."""
+    if team.size == 1:
+        return lambda: x
+    own = x.new_empty(len(x) // team.size, *x.shape[1:])
+    work = dist.reduce_scatter_tensor(own, x, group=team.group, async_op=True)
+    return _pending([work], own, x)
+
+
+def _start_hop(sent: Tensor, received: Tensor, team: Team, group: dist.ProcessGroup) -> Pending:
+    """Send to the next rank of the ring, and receive from the previous one."""
+    operations = [
+        dist.P2POp(dist.isend, sent, team.peer(1), group),
+        dist.P2POp(dist.irecv, received, team.peer(-1), group),
+    ]
+    return _pending(dist.batch_isend_irecv(operations), received, sent)
+
+
+def map_while_gathering(x: Tensor, team: Team, fn: RowMap, width: int) -> tuple[Tensor, Tensor]:
+    """The gathered `x`, and `fn` of it: each shard is mapped while the next one arrives."""
+    shards = x.new_empty(team.size, *x.shape)
+    results = x.new_empty(team.size, *x.shape[:-1], width)
+    shards[team.index] = x
+    for step in range(team.size):
+        at, last = (team.index - step) % team.size, step == team.size - 1
+        arrival = None if last else _start_hop(shards[at], shards[at - 1], team, team.twin)
+        fn(shards[at], results[at])
+        if arrival:
+            arrival()
+    return shards.flatten(0, 1), results.flatten(0, 1)
+
+
+def sum_while_mapping(x: Tensor, team: Team, fn: RowMap) -> Tensor:
+    """This rank's rows of the sum of `fn(x)`: each part is mapped while the last one travels."""
+    parts = x.chunk(team.size)
+    total = fn(parts[team.index - 1], None)
+    for step in range(2, team.size + 1):
+        arrival = _start_hop(total, total.new_empty(total.shape), team, team.group)
+        total = fn(parts[team.index - step], None).add_(arrival())
+    return total

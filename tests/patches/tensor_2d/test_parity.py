@@ -1,0 +1,54 @@
+"""Loss, every gradient, the norm and the update equal those of one process."""
+
+import pytest
+
+from tests.patches.tensor_2d.jobs import GPT2, failures, nd, two_d
+
+GATHERS = {"enable_overlap_ag_with_matmul": True, "enable_backward_overlap_ag_with_matmul": True}
+SUMS = {"enable_overlap_matmul_with_rs": True}
+ULYSSES = {"context_parallel_algo": "ulysses_cp_algo"}
+OVERLAP = {"use_cp_send_recv_overlap": True}
+BIASED = {"add_bias_linear": True, "qk_layernorm": True, "layernorm_zero_centered_gamma": True}
+CP2 = {"context_parallel_size": 2}
+PP2 = {"pipeline_model_parallel_size": 2}
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
+
+
+@pytest.mark.lane
+def test_four_ranks():
+    jobs = {
+        "plain": two_d(2, 2),
+        "ulysses": two_d(2, 2, flags=ULYSSES | GATHERS, model=GPT2 | {"num_query_groups": 2}),
+        "pipeline": two_d(1, 2, 4, SUMS, model=BIASED, layout=PP2),
+        "nd": nd(4, 2, 4, model=BIASED),
+    }
+    assert failures(jobs) == {}
+
+
+@pytest.mark.slow
+def test_four_ranks_at_the_extremes():
+    positions = {"position_embedding_type": "learned_absolute"}
+    jobs = {
+        "all x": two_d(4, 1, flags=GATHERS, model=GPT2, gpt=positions),
+        "all y": two_d(1, 4, flags=SUMS | OVERLAP, layout={"recompute_granularity": "selective"}),
+        "dp": two_d(1, 2, 4, model=BIASED, ddp=SHARDED, layout=FULL),
+        "nd defaults": nd(4, 1, 1, model=GPT2),
+        "nd sp": nd(4, 2, 2, model=BIASED, layout={"sequence_parallel": True}),
+        "nd cp": nd(2, 2, 1, world_size=4, layout=CP2 | {"sequence_parallel": True}),
+    }
+    assert failures(jobs) == {}
+
+
+@pytest.mark.slow
+def test_eight_ranks():
+    virtual = PP2 | {"virtual_pipeline_model_parallel_size": 2}
+    tied = {"share_embeddings_and_output_weights": True}
+    jobs = {
+        "ring": two_d(2, 2, 8, OVERLAP | GATHERS, layout=CP2 | FULL, ddp=SHARDED),
+        "ulysses": two_d(2, 2, 8, ULYSSES, layout=CP2, model=GPT2),
+        "virtual": two_d(2, 2, 8, model={"num_layers": 4}, layout=virtual, gpt=tied),
+        "4 x 2": two_d(4, 2, flags=SUMS, model=BIASED),
+        "nd": nd(8, 4, 2, model={"num_query_groups": 8}, layout={"sequence_parallel": True}),
+    }
+    assert failures(jobs) == {}
