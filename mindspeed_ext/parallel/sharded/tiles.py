@@ -11,7 +11,6 @@ from mindspeed_ext.parallel.groups import Team
 from mindspeed_ext.parallel.sharded.transfers import start_gather
 
 
-
 class Tiling(NamedTuple):
     """One tile for each rank of a team."""
 
@@ -51,7 +50,9 @@ class _Move(torch.autograd.Function):
 
 def _moved(x: Tensor, team: Team, source: Any, target: Any) -> Tensor:
     if source is None:
-        return _part(x, target.tile(team.index, x.shape)).clone(memory_format=torch.contiguous_format)
+        return _part(x, target.tile(team.index, x.shape)).clone(
+            memory_format=torch.contiguous_format
+        )
     shape = source.whole_shape(x)
     if target is not None:
         return _exchange(x, team, source, target, shape)

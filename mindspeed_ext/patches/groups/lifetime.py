@@ -137,6 +137,8 @@ def create_group(original: Callable[..., Any], ranks: Any = None, *args: Any, **
 def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     state.current = None
+    # 0.12 keeps this, and then takes a later job's ranks for members of a group that they lack.
+    vars(sys.modules[state.MODULE])["_POSITION_EMBEDDING_GLOBAL_RANKS"] = None
     retire({group: None for _, group in state.created})
 
 

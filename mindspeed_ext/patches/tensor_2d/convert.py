@@ -36,7 +36,10 @@ def to_nd(mlp: Any) -> None:
         for number in (1, 2)
     )
     (into_first, from_first), (into_second, from_second) = (
-        (Tiling(cut.outputs.size, cut.inputs.size), Tiling(cut.inputs.size, cut.outputs.size, False))
+        (
+            Tiling(cut.outputs.size, cut.inputs.size),
+            Tiling(cut.inputs.size, cut.outputs.size, False),
+        )
         for cut in (first, second)
     )
     tp = tp_team()

@@ -158,10 +158,9 @@ _FEW_GROUPS = "It wants a query group for each TP rank, where 2D TP needs one fo
     when=_wants_2d,
 )
 def allow_few_groups(original: Call, config: Any) -> None:
-    groups, tp = config.num_query_groups, config.tensor_model_parallel_size
-    if groups is None:
-        return original(config)  # type: ignore[no-any-return]
-    with swapped(config, num_query_groups=lcm(groups, tp)):
+    groups = config.num_query_groups or config.num_attention_heads
+    config.num_query_groups = groups
+    with swapped(config, num_query_groups=lcm(groups, config.tensor_model_parallel_size)):
         original(config)
 
 

@@ -29,7 +29,9 @@ def two_d(x, y, world_size=None, flags=None, **fields):
 
 
 def nd(tp, first, second, **fields):
-    return job({"use_nd_matmul": True, "nd1_dim1_size": first, "nd2_dim1_size": second}, tp, **fields)
+    return job(
+        {"use_nd_matmul": True, "nd1_dim1_size": first, "nd2_dim1_size": second}, tp, **fields
+    )
 
 
 def train_each(jobs):
