@@ -1,7 +1,7 @@
 """The import line: importing this module installs every feature."""
 
-import difflib
-from argparse import Namespace
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_ext import device
@@ -9,24 +9,37 @@ from mindspeed_ext.errors import ConfigError
 
 device.current()  # before anything imports torch
 
+from mindspeed_ext.features.beside import BesideRunner  # noqa: E402
 from mindspeed_ext.features.registry import load_features  # noqa: E402
 from mindspeed_ext.features.runner import FeatureRunner  # noqa: E402
-from mindspeed_ext.patches import release  # noqa: E402
+from mindspeed_ext.patches import late_import, mindspeed, release  # noqa: E402
 from mindspeed_ext.patching import PatchManager  # noqa: E402
 
 patch_manager = PatchManager("megatron-core", release.version(), optional=("megatron.training",))
-_runner = FeatureRunner(load_features(), patch_manager)
+if mindspeed.is_loaded():
+    _runner: FeatureRunner = BesideRunner(load_features(), patch_manager)
+else:
+    late_import.drop_compilation()
+    _runner = FeatureRunner(load_features(), patch_manager)
 _runner.install(_runner.defaults())
 
 
-def configure(**flags: Any) -> None:
-    """Set flags, by their argument names, in a program that does not use Megatron's parser.
+def repatch(mapping: Mapping[str, Any]) -> None:
+    """Set flags, by their argument names, from a framework's configuration.
 
-    Flags that are not given return to their defaults. Megatron's arguments may be given too,
-    for the features that read them.
+    Flags that are not given return to what Megatron's command line said, or to their defaults.
+    Other keys are tolerated, and the features read those that are Megatron's arguments.
+    If it raises, nothing has changed.
     """
-    ours = vars(_runner.defaults())
-    for name in flags.keys() - ours.keys():
-        if close := difflib.get_close_matches(name, ours, n=1, cutoff=0.9):
-            raise ConfigError(f"there is no flag {name}; did you mean {close[0]}?")
-    _runner.adopt(Namespace(**{**ours, **flags}))
+    if not isinstance(mapping, Mapping):
+        raise ConfigError(f"repatch takes a mapping, such as a dict, not {mapping!r:.60}")
+    for doubt in _runner.misspelt(mapping):
+        warnings.warn(f"mindspeed_ext: {doubt}", stacklevel=2)
+    _runner.repatch(mapping)
+
+
+def configure(**flags: Any) -> None:
+    """`repatch` for a program of your own: a misspelt flag is an error."""
+    for doubt in _runner.misspelt(flags):
+        raise ConfigError(doubt)
+    _runner.repatch(flags, over_command_line=False)

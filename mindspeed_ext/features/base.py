@@ -22,7 +22,8 @@ class Feature:
     def validate_args(self, args: Namespace) -> None:
         """Raise ConfigError for what cannot work. Runs after Megatron's own validation.
 
-        Without `megatron.training`, `args` holds only the features' flags.
+        Without `megatron.training`, `args` holds only the features' flags and what `repatch` was
+        given. Change no state here: a later feature may still refuse.
         """
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:

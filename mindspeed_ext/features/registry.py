@@ -11,6 +11,7 @@ from mindspeed_ext.features.context_parallel import ContextParallel
 from mindspeed_ext.features.dist_train import DistTrain
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.flash_attention import FlashAttention
+from mindspeed_ext.features.frameworks import Frameworks
 from mindspeed_ext.features.fused_adamw import FusedAdamW
 from mindspeed_ext.features.fused_cpu import CpuTuning
 from mindspeed_ext.features.fused_experts import FusedExperts
@@ -29,6 +30,7 @@ ENTRY_POINT_GROUP = "mindspeed_ext.features"
 BUILT_IN: list[type[Feature]] = [
     Compatibility,
     Ascend,
+    Frameworks,
     FlashAttention,
     FusedRMSNorm,
     FusedSwiGLU,

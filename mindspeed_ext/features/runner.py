@@ -1,27 +1,42 @@
 """Take all features through their steps."""
 
+import difflib
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
 
 from mindspeed_ext import settings
+from mindspeed_ext.features import mindspeed_flags, values
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches import arguments
+from mindspeed_ext.patches import arguments, configs
 from mindspeed_ext.patching import PatchManager
 
 
 class FeatureRunner:
     def __init__(self, features: list[Feature], patch_manager: PatchManager) -> None:
         self.features, self.patch_manager = features, patch_manager
-        self._argument_patches = arguments.patches(self)
+        #: The features' flags alone.
+        self.parser = ArgumentParser(add_help=False)
+        for feature in features:
+            feature.register_args(self.parser)
+        self._own_patches = {"arguments": arguments.patches(self), "configs": configs.patches(self)}
+        #: Megatron's arguments, where its parser has run, and what they held at the time.
+        self._command_line: tuple[Namespace, dict[str, Any]] | None = None
 
     def defaults(self) -> Namespace:
         """The features' flags, at their defaults."""
-        parser = ArgumentParser(add_help=False)
-        self.register_args(parser)
-        return parser.parse_args([])
+        return self.parser.parse_args([])
 
     def register_args(self, parser: ArgumentParser) -> None:
         for feature in self.features:
             feature.register_args(parser)
+
+    def complete_parser(self, parser: ArgumentParser) -> None:
+        """Runs when everybody else has added their flags."""
+
+    def check_unknown(self, words: list[str]) -> None:
+        """`words` are what Megatron's parser left of the command line."""
+        mindspeed_flags.refuse(word.partition("=")[0] for word in words if word.startswith("--"))
 
     def prepare_args(self, args: Namespace) -> None:
         for name, value in vars(self.defaults()).items():
@@ -29,16 +44,80 @@ class FeatureRunner:
         for feature in self.features:
             feature.prepare_args(args)
 
-    def adopt(self, args: Namespace) -> None:
-        """Validate `args`, make them the current settings, and patch accordingly."""
+    def validate(self, args: Namespace) -> None:
         for feature in self.features:
             feature.validate_args(args)
-        self.install(args)
+
+    def adopt(self, args: Namespace) -> None:
+        """Validate Megatron's `args`, make them the current settings, and patch accordingly."""
+        self.validate(args)
+        self._switch_to(args)
+        self._command_line = args, dict(vars(args))
+
+    def repatch(self, mapping: Mapping[str, Any], over_command_line: bool = True) -> None:
+        """Make the settings `mapping` over the command line, if any, or else over the defaults."""
+        ours, others = self.read(mapping)
+        command_line = self._command_line if over_command_line else None
+        if command_line is None:
+            args = Namespace(**configs.as_arguments(others) | vars(ours))
+            self.validate(args)
+            self._switch_to(args)
+        else:
+            self._overlay(*command_line, self.given(mapping))
+        self._command_line = command_line
+
+    def _overlay(self, args: Namespace, parsed: dict[str, Any], given: dict[str, Any]) -> None:
+        """In place, because Megatron goes on reading and writing `args`."""
+        flags = {name: parsed.get(name, usual) for name, usual in vars(self.defaults()).items()}
+        before = dict(vars(args))
+        trial = Namespace(**before | flags | given)
+        self.validate(trial)
+        self._switch_to(trial)
+        vars(args).update(vars(trial))
+        settings.use(args)
+
+    def read(self, mapping: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
+        """Our flags as `mapping` sets them, and its other keys."""
+        ours, others = values.read(self.parser, mapping)
+        mindspeed_flags.refuse(configs.without_fields(mindspeed_flags.switched_on(others)))
+        return ours, others
+
+    def given(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
+        """Only those of our flags that `mapping` sets."""
+        ours, known = self.read(mapping)[0], values.actions(self.parser)
+        names = (values.name_of(str(key)) for key, value in mapping.items() if value is not None)
+        return {known[n].dest: getattr(ours, known[n].dest) for n in names if n in known}
+
+    def is_flag(self, name: str) -> bool:
+        """Whether `name` is that of a flag of ours or of MindSpeed's."""
+        flag = "--" + name.replace("_", "-")
+        return name in values.actions(self.parser) or flag in mindspeed_flags.FLAGS
+
+    def misspelt(self, mapping: Mapping[str, Any]) -> list[str]:
+        """A sentence for each key that is almost one of our flags."""
+        ours = list(vars(self.defaults()))
+        names = (values.name_of(str(key)) for key in mapping)
+        return [
+            f"there is no flag {name}; did you mean {close[0]}?"
+            for name in names
+            if (close := difflib.get_close_matches(name, ours, n=1, cutoff=0.9))
+            and not self.is_flag(name)
+            and configs.without_fields([name])
+        ]
+
+    def _switch_to(self, args: Namespace) -> None:
+        before = settings.get()
+        try:
+            self.install(args)
+        except BaseException:
+            self.install(before)
+            raise
 
     def install(self, args: Namespace) -> None:
         settings.use(args)
-        with self.patch_manager.feature("arguments"):
-            self._argument_patches.register(self.patch_manager)
+        for name, patch_set in self._own_patches.items():
+            with self.patch_manager.feature(name):
+                patch_set.register(self.patch_manager)
         for feature in self.features:
             with self.patch_manager.feature(feature.name):
                 feature.register_patches(self.patch_manager, args)

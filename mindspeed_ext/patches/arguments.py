@@ -11,8 +11,23 @@ from mindspeed_ext.patching import PatchSet, bind
 
 class Steps(Protocol):
     def register_args(self, parser: ArgumentParser) -> None: ...
+    def complete_parser(self, parser: ArgumentParser) -> None: ...
+    def check_unknown(self, words: list[str]) -> None: ...
     def prepare_args(self, args: Namespace) -> None: ...
     def adopt(self, args: Namespace) -> None: ...
+
+
+def _join_parsing(parser: ArgumentParser, steps: Steps) -> None:
+    """The script and other packages add their flags after us. Only parsing comes later still."""
+    parse = parser.parse_known_args
+
+    def parse_known_args(*args: Any, **kwargs: Any) -> tuple[Namespace, list[str]]:
+        steps.complete_parser(parser)
+        known, unknown = parse(*args, **kwargs)
+        steps.check_unknown(unknown)
+        return known, unknown
+
+    vars(parser)["parse_known_args"] = parse_known_args
 
 
 def patches(steps: Steps) -> PatchSet:
@@ -25,6 +40,7 @@ def patches(steps: Steps) -> PatchSet:
     def add_arguments(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parser = original(*args, **kwargs)
         steps.register_args(parser)
+        _join_parsing(parser, steps)
         return parser
 
     @patch_set.wrap(

@@ -103,6 +103,16 @@ class PatchManager:
         self._by_feature.clear()
         self.apply_patches()
 
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Undo every patch for a while, and then patch whatever the targets have become."""
+        self._applied = []
+        self._sync(None)
+        try:
+            yield
+        finally:
+            self.apply_patches()
+
     def import_targets(self) -> None:
         """Import the module of every waiting patch, so that each applies or fails now."""
         for patch in self._applied:

@@ -76,7 +76,10 @@ class Slot:
             self.current = self._dispatcher if self.is_function else patches[0].fn
         if self.current is old:
             return None
-        if not patches and self.inherited:
+        if not patches and self.stored is object.__new__:
+            # Once a class has had its own, CPython passes the call's arguments on to this one.
+            self.owner.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(cls))
+        elif not patches and self.inherited:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self.current)

@@ -1,0 +1,85 @@
+"""Local layers that show their parameters under Transformer Engine's names.
+
+The local modules do the work, but are not submodules: a visible module lends them its parameters.
+"""
+
+import re
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.moe.experts import SequentialMLP
+
+from mindspeed_ext.patches import release
+
+if release.at_least("0.21"):
+    from megatron.core.ops.norm import torch_norm
+else:
+    from megatron.core.transformer import torch_norm
+
+#: By the visible name of a parameter: the module that uses it, and its name there.
+Loans = dict[str, tuple[torch.nn.Module, str]]
+
+
+def _take(owner: torch.nn.Module, loans: Loans) -> Loans:
+    """Register with `owner` those of the parameters that exist."""
+    loans = {name: to for name, to in loans.items() if getattr(*to, None) is not None}
+    for name, (module, own_name) in loans.items():
+        owner.register_parameter(name, getattr(module, own_name))
+    return loans
+
+
+def _lend(owner: torch.nn.Module, loans: Loans) -> None:
+    """Before every use, because leaving the meta device or loading can replace a parameter."""
+    for name, (module, own_name) in loans.items():
+        module._parameters[own_name] = owner._parameters[name]
+
+
+class LayerNormColumnParallelLinear(ColumnParallelLinear):
+    """A norm and then the linear layer, with `layer_norm_weight` and `layer_norm_bias`."""
+
+    def __init__(self, input_size: int, *args: Any, config: Any, **kwargs: Any) -> None:
+        super().__init__(input_size, *args, config=config, **kwargs)
+        norm = torch_norm.WrappedTorchNorm(config, input_size, config.layernorm_epsilon)
+        vars(self)["norm"] = norm.to(self.weight.device, config.params_dtype)
+        self._loans = _take(self, {f"layer_norm_{n}": (norm, n) for n in ("weight", "bias")})
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        _lend(self, self._loans)
+        return super().forward(self.norm(x), *args, **kwargs)
+
+
+class _GroupedLinear(torch.nn.Module):
+    """Holds `weight0`, `bias0`, `weight1` and so on. Calling it lends them to the experts."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        super().__init__()
+        kinds = ("weight", "bias")
+        loans = {f"{n}{i}": (layer, n) for n in kinds for i, layer in enumerate(layers)}
+        self._loans = _take(self, loans)
+
+    def forward(self) -> None:
+        _lend(self, self._loans)
+
+
+class GroupedMLP(SequentialMLP):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        experts = vars(self)["local_experts"] = self._modules.pop("local_experts")
+        self.linear_fc1 = _GroupedLinear([expert.linear_fc1 for expert in experts])
+        self.linear_fc2 = _GroupedLinear([expert.linear_fc2 for expert in experts])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # As calls, so that Megatron's hooks wait for parameters that are being gathered.
+        self.linear_fc1()
+        self.linear_fc2()
+        return super().forward(*args, **kwargs)
+
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The checkpoint's keys stay those of local layers; the dict's are `state_dict`'s."""
+        self.linear_fc1.forward()
+        self.linear_fc2.forward()
+        local = re.compile(r"local_experts\.(\d+)\.(linear_fc\d\.(?:weight|bias))")
+        state = super().sharded_state_dict(prefix, *args, **kwargs)
+        found = ((local.fullmatch(name, len(prefix)), shard) for name, shard in state.items())
+        return {f"{prefix}{match[2]}{match[1]}": shard for match, shard in found if match}
