@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from mindspeed_ext.local_ranks import loopback_environment
 from tests.ranks import RankError, run_ranks
 
 
@@ -125,3 +126,28 @@ def configure(flags):
 def test_configure_validates(flags, message):
     with pytest.raises(RankError, match=message):
         run_ranks(configure, 1, flags)
+
+
+@pytest.mark.slow
+def test_megatron_may_be_imported_first():
+    pytest.importorskip("triton", reason="without it, recent releases cannot be imported alone")
+    code = """
+        import sys, torch
+        from megatron.core.fusions.fused_bias_swiglu import swiglu
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.optimizer import get_megatron_optimizer
+        assert hasattr(swiglu, "_torchdynamo_orig_callable")
+        sys.argv = []
+        from mindspeed_ext.megatron_adaptor import repatch
+        from mindspeed_ext.parity import Job, compare, trainer
+        from megatron.core import parallel_state
+        assert not hasattr(swiglu, "_torchdynamo_orig_callable")
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        job = Job(model={"num_moe_experts": 2, "bias_activation_fusion": True}, steps=1)
+        oracle = trainer.train(job.oracle())
+        parallel_state.destroy_model_parallel()
+        print(compare(oracle, [trainer.train(job)]).failures(), dict(torch._dynamo.utils.counters))
+    """
+    result = python("-c", code, **loopback_environment())
+    assert result.stdout.endswith("[] {}\n"), result.stdout + result.stderr

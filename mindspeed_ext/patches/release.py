@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import runpy
 from pathlib import Path
 
 from packaging.version import Version
@@ -27,7 +26,9 @@ def core_folder() -> Path:
 @functools.cache
 def version() -> str:
     """Read from the source: a checkout on the path shadows the wheel, but not its metadata."""
-    info = runpy.run_path(str(core_folder() / "package_info.py"))
+    path = core_folder() / "package_info.py"
+    info: dict[str, object] = {"__file__": str(path), "__name__": "package_info"}
+    exec(path.read_bytes(), info)  # not by runpy, which needs a `sys.argv[0]`
     return f"{info['MAJOR']}.{info['MINOR']}.{info['PATCH']}"
 
 

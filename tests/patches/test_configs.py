@@ -110,7 +110,7 @@ def test_transformer_engine_specs_train_like_local_ones_and_share_their_checkpoi
         steps=2,
     )
     report = parity_report(job, train=train_on_te_specs)
-    assert report.passed, report
+    assert not report.failures()
 
 
 def check_layer_spec():
