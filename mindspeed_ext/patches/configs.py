@@ -12,13 +12,15 @@ from mindspeed_ext.patches import nvidia_flags
 from mindspeed_ext.patching import PatchSet, bind
 
 _BASE = "megatron.core.model_parallel_config.ModelParallelConfig"
-#: What `nvidia_flags` reads of Megatron's arguments, and a config may lack.
-_NEUTRAL = {
-    "transformer_impl": "local",
-    "recompute_modules": None,
-    "moe_token_dispatcher_type": None,
-    "profile": False,
-}
+
+
+class _Arguments(Namespace):
+    """A config's fields as Megatron's arguments. Those that it lacks are not set."""
+
+    transformer_impl = "local"
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 class Flags(Protocol):
@@ -50,7 +52,7 @@ def as_arguments(values: dict[str, Any]) -> dict[str, Any]:
 
 def _as_args(config: Any) -> Namespace:
     """Refuse what cannot run here, and return the rest under its arguments' names."""
-    args = Namespace(**_NEUTRAL | vars(config))
+    args = _Arguments(**vars(config))
     args.no_persist_layer_norm = not getattr(config, "persist_layer_norm", False)
     args.te_rng_tracker = getattr(config, "use_te_rng_tracker", False)
     try:

@@ -76,7 +76,7 @@ class GroupedMLP(SequentialMLP):
         return super().forward(*args, **kwargs)
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The checkpoint's keys stay those of local layers; the dict's are `state_dict`'s."""
+        """Under `state_dict`'s names. The keys in the checkpoint are right as they are."""
         self.linear_fc1.forward()
         self.linear_fc2.forward()
         local = re.compile(r"local_experts\.(\d+)\.(linear_fc\d\.(?:weight|bias))")

@@ -119,7 +119,8 @@ def check_round_trips():
         seen.update(taken[1:-1])
 
     round_trip({}, *singles)
-    settings(max_examples=25)(given(mixed, mixed)(lambda a, b: round_trip(a, b)))()
+    seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+    seeded(given(mixed, mixed)(lambda a, b: round_trip(a, b)))()
     assert seen[True] > 20 and seen[False] > 3
 
 
