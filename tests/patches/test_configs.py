@@ -111,7 +111,9 @@ def test_transformer_engine_specs_train_like_local_ones():
             "moe_grouped_gemm": True,
             "moe_permute_fusion": True,
         },
-        ddp=dict.fromkeys(("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"), True),
+        ddp=dict.fromkeys(
+            ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"), True
+        ),
         steps=2,
     )
     report = parity_report(job, train=train_on_te_specs)
@@ -127,7 +129,9 @@ def check_layer_spec():
 
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(1)
-    config = TransformerConfig(**SIZE, num_moe_experts=2, moe_grouped_gemm=True, add_bias_linear=False)
+    config = TransformerConfig(
+        **SIZE, num_moe_experts=2, moe_grouped_gemm=True, add_bias_linear=False
+    )
     spec = specs.get_gpt_layer_with_transformer_engine_spec(2, moe_grouped_gemm=True)
     first, second = (GPTModel(config, spec, 64, 8).eval() for _ in range(2))
     assert "decoder.layers.0.self_attention.linear_qkv.layer_norm_bias" in first.state_dict()
