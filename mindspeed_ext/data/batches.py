@@ -1,7 +1,7 @@
 """Cut an order into microbatches, and take one replica's part of each."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -12,6 +12,8 @@ from mindspeed_ext.data.order import Indices, Order
 from mindspeed_ext.data.seeding import Runs, derive_seed
 from mindspeed_ext.errors import ConfigError
 
+#: Takes a replica's batches out of the indices of a global batch.
+Cut = Callable[[list[int]], list[list[int]]]
 _BLOCK = 4096  # indices that are looked up in one NumPy call
 
 
@@ -52,6 +54,8 @@ class Batches:
     position: int = 0
     #: Run on into the following epochs, with no short batch between them.
     endless: bool = False
+    #: When endless: the samples of a global batch, and how it is cut, if not evenly.
+    cutting: tuple[int, Cut] | None = None
     #: Whether an iterator has begun `epoch` and not reached its end.
     begun: bool = False
 
@@ -69,6 +73,8 @@ class Batches:
 
     def __iter__(self) -> Iterator[Runs]:
         start = self.epoch * self.order.size + self.position
+        if self.cutting:
+            return self._cut(start, *self.cutting)
         return self._whole(start, None) if self.endless else self._epoch(self.epoch, self.position)
 
     def _epoch(self, epoch: int, position: int) -> Iterator[Runs]:
@@ -90,6 +96,13 @@ class Batches:
             firsts = start + numbers * share.microbatch + share.rank * share.batch_size
             indices = self._look_up(firsts[:, None] + numpy.arange(share.batch_size))
             yield from map(self._runs, firsts.tolist(), indices.tolist())
+
+    def _cut(self, start: int, length: int, cut: Cut) -> Iterator[Runs]:
+        for first in itertools.count(start, length):
+            indices = self._look_up(numpy.arange(first, first + length)).tolist()
+            places = {index: first + n for n, index in enumerate(indices)}
+            for batch in cut(indices):
+                yield [run for index in batch for run in self._runs(places[index], [index])]
 
     def _look_up(self, places: Indices) -> Indices:
         epochs, indices = numpy.divmod(places, self.order.size)

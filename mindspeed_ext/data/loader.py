@@ -9,7 +9,8 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful import Stateful
 
-from mindspeed_ext.data.batches import Batches, require_count
+from mindspeed_ext import dist_train
+from mindspeed_ext.data.batches import Batches, Cut, require_count
 from mindspeed_ext.data.seeding import Scratch, SeededDataset, derive_seed
 from mindspeed_ext.errors import ConfigError
 
@@ -49,7 +50,12 @@ class Loader(StatefulDataLoader):
         self._batches.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = self._batches
+        batches, config = self._batches, dist_train.state.config
+        if config and any(model.shares or model.span for model in config.models):
+            raise ConfigError(
+                "with `shares` or `span`, sub-models would end an epoch at different samples: "
+                "read loader.stream_from(consumed_samples) instead of the loader."
+            )
         if batches.begun:
             batches.place(batches.epoch + 1, 0)
         batches.begun = True
@@ -71,7 +77,7 @@ class Loader(StatefulDataLoader):
             yield batch
         batches.place(epoch + 1, 0)
 
-    def stream_from(self, consumed_samples: int = 0) -> Iterator[Any]:
+    def stream_from(self, consumed_samples: int = 0) -> "Stream":
         """Whole batches without end, after the first `consumed_samples` of the whole job.
 
         Epochs follow each other with no sample dropped or repeated. The loader's own position is
@@ -85,10 +91,7 @@ class Loader(StatefulDataLoader):
         consumed = require_count("consumed_samples", consumed_samples)
         batches = dataclasses.replace(self._batches, endless=True)
         batches.place(*divmod(consumed, batches.order.size))
-        return Loader(self._source, batches, **self._options)._stream()
-
-    def _stream(self) -> Iterator[Any]:
-        yield from self._read()  # so that workers start only if a batch is asked for
+        return Stream(Loader(self._source, batches, **self._options))
 
     def _identity(self) -> dict[str, Any]:
         """What must stay the same for a saved position to mean the same samples."""
@@ -133,6 +136,40 @@ class Loader(StatefulDataLoader):
             require_count("the saved position", state_dict.get("position"), most=size),
         )
         super().load_state_dict(state_dict.get("dataset", {}))
+
+
+class Stream(Iterator[Any]):
+    """An endless iterator of batches. Its workers start when the first one is asked for."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.dataset, self._loader = loader.dataset, loader
+        self._source: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._source is None:
+            self._source = self._loader._read()
+        return next(self._source)
+
+    def balance(self, global_batch_size: int, size: int, **options: Any) -> "Stream":
+        """Balance by the dataset's `sample_cost(index)`. The arguments are `get_samples`'."""
+        if not hasattr(self.dataset, "sample_cost"):
+            raise ConfigError("balancing needs a dataset with a sample_cost(index) method.")
+        name = dist_train.get_dist_model_config().name
+
+        def cut(indices: list[int]) -> list[list[int]]:
+            costs = [self.dataset.sample_cost(index) for index in indices]
+            with dist_train.use(name):
+                batches = dist_train.get_samples(global_batch_size, size, costs, **options)
+            return [[indices[at] for at in batch] for batch in batches]
+
+        self.recut(require_count("global_batch_size", global_batch_size, 1), cut)
+        return self
+
+    def recut(self, length: int, cut: Cut) -> None:
+        """Of every `length` indices of the common order, read the batches that `cut` picks."""
+        if self._source is not None:
+            raise ConfigError("a stream can be balanced only before its first batch.")
+        self._loader._batches.cutting = length, cut
 
 
 def _on_lent_generators(source: Iterator[Any]) -> Iterator[Any]:

@@ -26,6 +26,7 @@ def refuse_empty_split(original: Callable[..., int], self: Any, num_tokens_per_e
 @PATCHES.wrap(
     "megatron.training.training.build_pretraining_data_loader",
     reason="A loader from `prepare_dataloader` continues from the checkpoint's consumed samples.",
+    order=1,
 )
 def stream_our_loader(original: Callable[..., Any], dataset: Any, consumed_samples: int) -> Any:
     if not hasattr(dataset, "stream_from"):

@@ -1,6 +1,7 @@
 """The loader on real ranks: Megatron's groups, sub-models and the training loop."""
 
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -13,6 +14,11 @@ from tests.training.conftest import corpus  # noqa: F401
 from tests.training.launch import needs_script
 
 SUB_MODELS = "model_config: [{name: vit, world_size: 3}, {name: gpt, world_size: 2}]"
+
+
+class Costly(Noisy):
+    def sample_cost(self, index):
+        return index**2
 
 
 def read_under_each_layout(config):
@@ -29,7 +35,10 @@ def read_under_each_layout(config):
     read = {"group": epoch(2, process_group=torch.distributed.group.WORLD)}
     megatron_adaptor.configure(dist_train=True, dist_train_config=str(config))
     parallel_state.initialize_model_parallel()
-    return read | {"sub-model": epoch(dist_train.get_micro_batch_size(3))}
+    size = dist_train.get_micro_batch_size(3)
+    stream = prepare_dataloader(Costly(23), size, True, collate_fn=list).stream_from(0)
+    balanced = list(islice(stream.balance(12, 3, keep_whole=[]), 2))
+    return read | {"sub-model": epoch(size), "balanced": balanced}
 
 
 @pytest.mark.lane
@@ -41,6 +50,38 @@ def test_sub_models_with_different_dp_get_the_same_samples(tmp_path):
     assert joined(vit) == joined(gpt)
     for samples in (joined(vit), joined([rank["group"] for rank in ranks])):
         assert sorted(sample[0] for sample in samples[:23]) == list(range(23))
+    balanced = [joined([rank["balanced"] for rank in part]) for part in (ranks[:3], ranks[3:])]
+    assert balanced[0] == balanced[1] != joined(vit)[:12]
+    assert sorted(balanced[0]) == sorted(joined(vit)[:12])
+
+
+def read_on_shared_ranks(config):
+    from megatron.core import parallel_state
+
+    from mindspeed_ext import dist_train, megatron_adaptor
+    from mindspeed_ext.data import prepare_dataloader
+
+    megatron_adaptor.configure(dist_train=True, dist_train_config=str(config))
+    parallel_state.initialize_model_parallel()
+    read = {}
+    for name in dist_train.get_local_names():
+        with dist_train.use(name):
+            size = dist_train.get_micro_batch_size(1)
+            loader = prepare_dataloader(Noisy(5), size, True, collate_fn=list)
+            with pytest.raises(ConfigError, match="stream_from"):
+                iter(loader)
+            read[name] = list(islice(loader.stream_from(2), 8))
+    return read
+
+
+def test_a_sub_model_that_shares_ranks_gets_its_hosts_samples(tmp_path):
+    host = "{name: gpt, world_size: 2, tensor_model_parallel_size: 2}"
+    (config := tmp_path / "models.yaml").write_text(
+        f"model_config: [{{name: vit, shares: gpt}}, {host}]"
+    )
+    ranks = run_ranks(read_on_shared_ranks, 2, config)
+    assert ranks[0]["gpt"] == ranks[1]["gpt"]
+    assert joined([rank["vit"] for rank in ranks], 4) == joined([ranks[0]["gpt"]])
 
 
 def read_with_tp_and_cp():
