@@ -1,0 +1,1 @@
+"""`--enable-high-availability`: the survivors of a dead rank save the last finished step."""
