@@ -11,6 +11,7 @@ from megatron.core import parallel_state as megatron
 
 from mindspeed_ext.patches.groups import regenerate, state
 from mindspeed_ext.patches.groups.getters import *  # noqa: F403
+from mindspeed_ext.patches.high_availability.replicas import *  # noqa: F403
 
 FIRST_STAGE, MIDDLE_STAGE, LAST_STAGE = range(3)
 

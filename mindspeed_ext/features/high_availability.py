@@ -1,7 +1,40 @@
 """Replicas of the optimizer state, from which survivors save when a rank dies."""
 
+from argparse import ArgumentParser, Namespace
+
+from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.high_availability import flags
+from mindspeed_ext.patches.high_availability import arguments, instances
+from mindspeed_ext.patching import PatchManager
 
 
 class HighAvailability(Feature):
     name = "high-availability"
+    level = 0
+    #: Whether the flag came through Megatron's parser, and so has its training loop.
+    _parsed = False
+
+    def register_args(self, parser: ArgumentParser) -> None:
+        flags.add_flags(parser)
+
+    def prepare_args(self, args: Namespace) -> None:
+        if args.enable_high_availability:
+            arguments.prepare(args)
+            self._parsed = True
+        elif args.optimizer_replica_num is not None:
+            raise ConfigError(f"--optimizer-replica-num needs {flags.FLAG}.")
+
+    def validate_args(self, args: Namespace) -> None:
+        if args.enable_high_availability and not self._parsed:
+            raise ConfigError(
+                f"{flags.FLAG} works in Megatron's `pretrain` only: put it on its command line."
+            )
+
+    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
+        instances.PATCHES.register(patch_manager)
+        if args.enable_high_availability:
+            from mindspeed_ext.patches.high_availability import store, training
+
+            store.PATCHES.register(patch_manager)
+            training.PATCHES.register(patch_manager)

@@ -1,0 +1,1 @@
+"""High availability inside Megatron: its replicas, its optimizer and its training loop."""

@@ -1,0 +1,32 @@
+"""Count one optimizer instance's gradients, where Megatron 0.12 sums over all of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+_OPTIMIZER = "megatron.core.optimizer.optimizer.MegatronOptimizer"
+
+
+def _instances(optimizer: Any) -> int:
+    config = getattr(optimizer, "ddp_config", None)
+    return int(config.num_distributed_optimizer_instances) if config else 1
+
+
+@PATCHES.wrap(
+    f"{_OPTIMIZER}.get_main_grads_for_grad_norm",
+    reason="With N optimizer instances, the gradient norm is too large by the root of N.",
+    until="0.13",
+)
+def first_instance_only(original: Callable[..., list[Any]], self: Any) -> list[Any]:
+    return [] if _instances(self) > 1 and self.distributed_optimizer_instance_id else original(self)
+
+
+@PATCHES.wrap(
+    f"{_OPTIMIZER}.count_zeros",
+    reason="With N optimizer instances, each zero gradient is counted N times.",
+    until="0.13",
+)
+def count_zeros_once(original: Callable[..., Any], self: Any) -> Any:
+    return original(self) // _instances(self)

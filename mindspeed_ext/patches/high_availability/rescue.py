@@ -1,0 +1,131 @@
+"""What a training rank records after each step, and what it writes when the job is ending."""
+
+import time
+import uuid
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_ext import settings
+from mindspeed_ext.checkpoints import streams, tracker
+from mindspeed_ext.high_availability import files
+from mindspeed_ext.high_availability.guard import Guard
+from mindspeed_ext.patches import release
+from mindspeed_ext.patches.checkpoints import streams as megatron_streams
+from mindspeed_ext.patches.checkpoints.refusals import from_all_ranks
+from mindspeed_ext.patches.groups import state
+from mindspeed_ext.patches.high_availability.model_state import ModelState
+
+PROGRESS = "progress.pt"
+COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+#: The flags that decide which part of the model a rank holds, and in what form.
+MODEL_FLAGS = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "optimizer",
+    "optimizer_cpu_offload",
+    "fp16",
+    "bf16",
+)
+#: The further ones that decide whose random streams a rank has.
+RANK_FLAGS = (
+    "world_size",
+    "context_parallel_size",
+    "optimizer_replica_num",
+    "use_tp_pp_dp_mapping",
+    "expert_parallel_order",
+)
+
+
+def counters() -> Any:
+    """The object on which the training loop keeps its counts."""
+    if not release.at_least("0.21"):
+        return settings.get()
+    from megatron.training.global_vars import get_train_state
+
+    return get_train_state()
+
+
+def twin_sets() -> list[list[int]]:
+    """Each holds one rank of every replica: those at the same place in it."""
+    _, layout = state.require_layout("--enable-high-availability")
+    (family,), count = layout.families["dp_cp"], settings.get().optimizer_replica_num
+    return list(family.split(count, stride=family.size // count))
+
+
+def own_twins() -> list[int]:
+    return next(ranks for ranks in twin_sets() if dist.get_rank() in ranks)
+
+
+def streams_file(twins: list[int]) -> str:
+    return f"streams-{twins[0]}.pt"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The small state of a finished step."""
+
+    progress: dict[str, Any]
+    changing: dict[str, Any]
+    #: Those of this rank and of its twins.
+    streams: dict[str, Any]
+
+
+class Rescuer:
+    """Every rank builds one when training starts."""
+
+    def __init__(self, model: ModelState, scheduler: Any) -> None:
+        self._model, self._scheduler = model, scheduler
+        self.iteration = counters().iteration
+        self.flops = counters().num_floating_point_operations_so_far
+        self._twins = own_twins()
+        self._twin_group, _ = dist.new_subgroups_by_enumeration(twin_sets(), backend="gloo")
+        self._device, self._side_stream = torch.cuda.current_device(), torch.cuda.Stream()
+        self._token = torch.zeros(1, device="cuda")
+        names = [streams_file(self._twins), *(owner.file for owner in model.owners.values())]
+        everyone = from_all_ranks((f"launch_{uuid.uuid4().hex[:12]}", names))
+        self._all_files = sorted({name for _, names in everyone for name in names})
+        self.guard = Guard(files.root(settings.get().save) / everyone[0][0], self._save)
+
+    def finish_step(self) -> None:
+        """Record the state that is small, and leave this rank's streams with its twins."""
+        progress = {
+            "iteration": self.iteration,
+            "flops": self.flops,
+            "counters": {name: getattr(counters(), name) for name in COUNTERS},
+            "scheduler": self._scheduler.state_dict(),
+        }
+        changing = self._model.changing()
+        sizes, packed = streams.pack(megatron_streams.current())
+        torch.cuda.current_stream().synchronize()
+        states = [torch.empty_like(packed) for _ in self._twins]
+        dist.all_gather(states, packed, self._twin_group)
+        self.guard.finish_step(Mark(progress, changing, {"sizes": sizes, "states": states}))
+
+    def wait_for_all(self) -> None:
+        dist.all_reduce(self._token)
+        self._token.item()
+
+    def _save(self, mark: Mark) -> str:
+        flags, iteration, started = settings.get(), mark.progress["iteration"], time.monotonic()
+        if iteration <= (tracker.read(flags.save) or 0):
+            return f"nothing has changed since iteration {iteration}"
+        job = {name: getattr(flags, name, None) for name in (*MODEL_FLAGS, *RANK_FLAGS)}
+        contents = {
+            PROGRESS: lambda: {**mark.progress, "flags": job, "files": self._all_files},
+            streams_file(self._twins): lambda: mark.streams,
+        }
+        for expert, owner in self._model.owners.items():
+            contents[owner.file] = partial(self._model.contents, expert, mark.changing)
+        folder = tracker.folder(self.guard.alarm, iteration)
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._side_stream):  # the training stream may wait for the dead rank
+            files.write_once(folder, contents)
+        seconds = time.monotonic() - started
+        return f"its part of iteration {iteration} is in {folder}, after {seconds:.1f} s"
