@@ -19,6 +19,9 @@ class _State(dict[str, Tensor]):
         if name in self:
             self[name].copy_(value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # copies and pickles are plain
+
 
 class HostAdamW(torch.optim.Optimizer):
     """Holds fp32 weights and moments: on the host for `offload_fraction` of the elements.

@@ -59,10 +59,9 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
     given["fsdp_unit_modules"] = given["fsdp_unit_modules"] or [TransformerLayer]
     original(*call.args, **call.kwargs)
     if ddp_config.suggested_communication_unit_size is None:
-        # Whole gradients wait in this queue; by default it has room for most models entire.
-        layers = (part for part in module.modules() if isinstance(part, TransformerLayer))
-        sizes = [sum(p.orig_param.numel() for p in layer.parameters()) for layer in layers]
-        given["self"].module.suggested_RS_queue_capacity = max(sizes, default=0)
+        # Whole gradients wait in this queue, which by default has room for many layers'. Now one
+        # layer's are reduced while the next one's are computed.
+        given["self"].module.suggested_RS_queue_capacity = 0
 
 
 _STREAMS = "It gives all TP ranks one random stream, and so the same dropout masks."

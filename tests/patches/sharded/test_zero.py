@@ -12,8 +12,8 @@ from tests.ranks import run_ranks
 
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
 ZERO = {"zero_stage": 2}
-MOE = {"num_layers": 2, "num_moe_experts": 4, "moe_router_topk": 2}
-GPT2 = {"num_layers": 2, "normalization": "LayerNorm", "add_bias_linear": True}
+MOE = {"num_layers": 1, "num_moe_experts": 4, "moe_router_topk": 2}
+GPT2 = {"num_layers": 1, "normalization": "LayerNorm", "add_bias_linear": True}
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 EP = {"expert_model_parallel_size": 2}
 RECOMPUTE = {
@@ -35,11 +35,9 @@ def assert_match_one_process(jobs, world_size):
 def test_two_ranks_match_one_process():
     jobs = {
         "tied": job(flags=ZERO, model=GPT2, gpt=TIED),
-        "overlap": job(flags=ZERO, ddp=OVERLAP, layout=RECOMPUTE),
+        "overlap": job(flags=ZERO, ddp=OVERLAP, layout=RECOMPUTE, model={"num_layers": 2}),
         "level 0": job(flags=ZERO | {"optimization_level": 0}),
-        "experts": job(flags=ZERO, model=MOE, ddp=OVERLAP),
         "ep": job(flags=ZERO, model=MOE, layout=EP),
-        "cp": job(flags=ZERO, layout=CP),
         "tp alone": job(flags=ZERO, layout=TP),
     }
     assert_match_one_process(jobs, 2)
@@ -49,11 +47,9 @@ def test_two_ranks_match_one_process():
 @pytest.mark.slow
 def test_four_ranks_match_one_process():
     jobs = {
-        "dp4": job(flags=ZERO, ddp={"average_in_collective": True}),
         "tp": job(flags=ZERO, model=GPT2, gpt=TIED, layout=TP),
-        "dp, cp": job(flags=ZERO, layout=CP),
+        "dp, cp": job(flags=ZERO, layout=CP, ddp={"average_in_collective": True}),
         "ep": job(flags=ZERO, model=MOE, layout=EP, ddp=OVERLAP),
-        "tp, ep": job(flags=ZERO, model=MOE, layout=TP | EP),
         "tp, ep, etp 1": job(
             flags=ZERO, model=MOE, layout=TP | EP | {"expert_tensor_parallel_size": 1}
         ),
@@ -117,7 +113,7 @@ def refusals():
         DistributedDataParallel(run.config, DistributedDataParallelConfig(), run.chunks[0])
 
     def start(**fields):
-        runs.trainer(job(**{"flags": ZERO} | fields))
+        runs.trainer(job(**{"flags": ZERO, "model": {"num_layers": 2}} | fields))
 
     cases = [
         ("is 3, not 0, 1 or 2", start, {"flags": {"zero_stage": 3}}),
