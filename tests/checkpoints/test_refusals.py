@@ -1,0 +1,90 @@
+"""What cannot be restored stops every rank, by name."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from mindspeed_ext.checkpoints import tracker
+from mindspeed_ext.errors import ConfigError
+from tests.checkpoints.loop import pretrain, wrap
+from tests.ranks import RankError
+from tests.training.launch import needs_script
+
+pytestmark = needs_script
+
+JOB = "--num-layers 1 --train-iters 1 --save-interval 1"
+FIRST = "iter_0000001"
+
+
+def _cut(path):
+    os.truncate(path, path.stat().st_size - 1)
+
+
+def _cases(root):
+    """Ways to spoil a checkpoint, and what the error must say."""
+    folder = root / FIRST
+    data = max([*folder.glob("*.distcp"), *folder.glob("mp_rank_01/model*")])
+    trackers = list(root.glob("latest_*"))
+
+    def empty_tracker():
+        [path.unlink() for path in trackers]
+        (root / tracker.NAME).touch()
+
+    return [
+        (lambda: _cut(data), f"{data} is truncated"),
+        (data.unlink, f"{data} is missing"),
+        (lambda: shutil.rmtree(folder), f"{folder} is missing"),
+        (empty_tracker, f"{root / tracker.NAME} should hold an iteration number"),
+        (lambda: [path.unlink() for path in trackers], f"holds {folder} but no {tracker.NAME}"),
+        (lambda: shutil.copytree(folder, root, dirs_exist_ok=True), "one iteration's folder"),
+    ]
+
+
+def _load_spoiled(root):
+    import torch.distributed as dist
+
+    def on_first_rank(action):
+        dist.barrier()
+        if dist.get_rank() == 0:
+            action()
+        dist.barrier()
+
+    def restore():
+        shutil.rmtree(root)
+        shutil.copytree(root.with_name("copy"), root)
+
+    def load(original, *args, **kwargs):
+        for spoil, message in _cases(root):
+            on_first_rank(spoil)
+            with pytest.raises(ConfigError, match=message):
+                original(*args, **kwargs)
+            on_first_rank(restore)
+        return original(*args, **kwargs)
+
+    wrap("megatron.training.checkpointing.load_checkpoint", load)
+
+
+@pytest.mark.parametrize("form", ["torch_dist", pytest.param("torch", marks=pytest.mark.slow)])
+def test_damage_is_refused_by_name_on_every_rank(tmp_path, corpus, form):
+    root, flags = tmp_path / "saved", f"{JOB} --ckpt-format {form} --tensor-model-parallel-size 2"
+    pretrain(tmp_path, corpus, f"{flags} --save {root}", 2)
+    shutil.copytree(root, tmp_path / "copy")
+    flags += f" --load {root} --train-iters 2 --override-opt_param-scheduler"
+    rest = pretrain(tmp_path, corpus, flags, 2, functools.partial(_load_spoiled, root))
+    assert list(rest[0].losses) == [2]
+
+
+@pytest.mark.slow
+def test_a_job_that_differs_in_what_cannot_carry_over_is_refused(tmp_path, corpus):
+    flags = f"{JOB} --dataloader-type cyclic --load {tmp_path}/saved"
+    pretrain(tmp_path, corpus, f"{flags} --qk-layernorm --save {tmp_path}/saved")
+    for change, world_size, message in [
+        ("", 1, "the model lacks 4 of the weights .*k_layernorm"),
+        ("--qk-layernorm", 2, "DP was 1 and is 2, and the order of --dataloader-type cyclic"),
+        ("--qk-layernorm --use-distributed-optimizer", 1, "without --use-distributed-optimizer"),
+        (f"--finetune --load {tmp_path}/typo", 1, "--finetune needs a checkpoint"),
+    ]:
+        with pytest.raises(RankError, match=f"ConfigError: .*{message}"):
+            pretrain(tmp_path, corpus, f"{flags} {change}", world_size)
