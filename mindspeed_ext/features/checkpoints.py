@@ -11,9 +11,12 @@ from mindspeed_ext.patches.checkpoints import (
     resharding,
     resuming,
     saving,
+    streams,
     vocabulary,
 )
 from mindspeed_ext.patching import PatchManager
+
+_MODULES = saving, refusals, resuming, streams, resharding, reshardable, devices, vocabulary
 
 
 class Checkpoints(Feature):
@@ -32,7 +35,7 @@ class Checkpoints(Feature):
         reshardable.make_default(args)
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (saving, refusals, resuming, resharding, reshardable, devices, vocabulary):
+        for module in _MODULES:
             module.PATCHES.register(patch_manager)
         if device.current().name != "npu":
             devices.OFF_NPU.register(patch_manager)

@@ -22,6 +22,16 @@ EP2 = "--expert-model-parallel-size 2"
 FP16 = "--fp16 --initial-loss-scale 1024 --loss-scale-window 1"
 
 
+def _draw_unequally():
+    """As replicas do whose batches differ in length."""
+
+    def step(original, *args, **kwargs):
+        torch.rand(1 + torch.distributed.get_rank())
+        return original(*args, **kwargs)
+
+    wrap("megatron.training.training.train_step", step)
+
+
 def resume(folder):
     return f"--load {folder} --ckpt-step 2"
 
@@ -35,8 +45,8 @@ def resume(folder):
     ids=["torch_dist", "torch"],
 )
 def test_the_same_layout_continues_bit_for_bit(tmp_path, corpus, flags):
-    whole = pretrain(tmp_path, corpus, f"{SMALL} {flags} --save {tmp_path}", 2)
-    rest = pretrain(tmp_path, corpus, f"{SMALL} {flags} {resume(tmp_path)}", 2)
+    whole = pretrain(tmp_path, corpus, f"{SMALL} {flags} --save {tmp_path}", 2, _draw_unequally)
+    rest = pretrain(tmp_path, corpus, f"{SMALL} {flags} {resume(tmp_path)}", 2, _draw_unequally)
     assert list(rest[0].losses) == [3, 4]
     assert_identical(rest, whole)
     assert "reseeded" not in rest[0].log

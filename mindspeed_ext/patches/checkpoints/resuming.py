@@ -38,6 +38,7 @@ class _Load:
     folder: Path | None = None
     #: Why the random streams cannot be restored.
     reseed_because: str | None = None
+    restores_rng: bool = False
 
 
 _load: ContextVar[_Load | None] = ContextVar("load", default=None)
@@ -59,6 +60,8 @@ def restore_or_reseed(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     if load.reseed_because:
         reseed(result[0])
         say([f"Random streams are reseeded, so dropout will differ: {load.reseed_because}."])
+    elif load.restores_rng and load.folder:
+        streams.restore_own(load.folder)
     return result
 
 
@@ -82,14 +85,15 @@ def compare_jobs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     finetune = given.get("finetune") or settings.get().finetune
     if given["rank0"]:
         result = original(*args, **kwargs)
-        load.common, load.folder = result[0], Path(result[1])
+        load.common, load.folder = result[0], Path(str(result[1]))
         if load.common and not (finetune or result[2] or settings.get().no_load_optim):
             _check_optimizer(load.common)
         return result
     if load.common and (template := given["sharded_state_dict"]):
         _trim_request(load, template)
-    result = saved, _, release, _ = original(*args, **kwargs)
+    result = saved, name, release, _ = original(*args, **kwargs)
     if saved and not (finetune or release):
+        load.folder = Path(name).parents[1] if str(name).endswith(".pt") else Path(str(name))
         _check_sample_order(saved.get("args"))
         _settle_streams(load, saved)
     return result
@@ -169,6 +173,7 @@ def _settle_streams(load: _Load, saved: dict[str, Any]) -> None:
     elif states[0]["cuda_rng_state"].shape != torch.cuda.get_rng_state().shape:
         load.reseed_because = "the checkpoint is from another kind of device"
     else:
+        load.restores_rng = True
         return
     present = [streams.current()] * settings.get().data_parallel_size
     saved["rng_state"] = dict.fromkeys(by_place, present) or present
