@@ -9,8 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_ext import device, ops
-from mindspeed_ext.doctor import plain
+from mindspeed_ext.doctor import blocks, plain
 from mindspeed_ext.doctor.findings import Finding, Level, describe
+from mindspeed_ext.parallel import attention as shared
+from mindspeed_ext.parallel.attention.documents import positions
+from mindspeed_ext.parallel.groups import ContextGroups, Team
 
 #: The largest relative L2 error that passes.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
@@ -21,6 +24,7 @@ Case = Callable[[torch.dtype], Pairs]
 Fn = Callable[..., Tensor]
 
 _SEQ, _BATCH, _HEADS, _SIZE, _VOCAB = 96, 2, 4, 64, 512
+_QKV = [(_SEQ, _BATCH, heads, _SIZE) for heads in (_HEADS, 2, 2)]
 
 
 def _place(value: Any, where: str, dtype: torch.dtype) -> Any:
@@ -61,6 +65,26 @@ def _dropout(dtype: torch.dtype) -> Pairs:
     return [(out, expected), (grad, expected.transpose(0, 3))]
 
 
+def _shared(kind: str, dtype: torch.dtype, **options: Any) -> Pairs:
+    """Each rank holds its part of a causal sequence, and gets the gradients of that part."""
+    world = Team(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)
+    alone = world.part(1)
+    groups = ContextGroups(
+        kind, world, *((world, alone) if kind == "a2a" else (alone, world)), alone
+    )
+    rows = positions((_SEQ,), range(world.index, world.index + 1), world.size)
+
+    def fused(query: Tensor, key: Tensor, value: Tensor, causal: bool, **more: Any) -> Tensor:
+        mine = rows.to(query.device)
+        out = shared.attention(
+            query[mine], key[mine], value[mine], groups, shared.Hidden(causal), **more
+        )
+        return torch.zeros_like(query).index_copy(0, mine, out)
+
+    pairs = _compare(fused, plain.attention, _QKV, dtype, scale=0.2, causal=True, **options)
+    return [(got.cpu()[rows], expected[rows]) for got, expected in pairs]
+
+
 def _route(tokens: Tensor, gains: Tensor, routing_map: Tensor) -> Tensor:
     permuted, order = ops.permute(tokens, routing_map, len(gains))
     return ops.unpermute(permuted * gains, order, len(tokens))
@@ -98,8 +122,7 @@ def _adamw(dtype: torch.dtype) -> Pairs:
 
 
 def _attention_cases() -> dict[str, Case]:
-    qkv = [(_SEQ, _BATCH, heads, _SIZE) for heads in (_HEADS, 2, 2)]
-    attend = partial(_compare, ops.attention, plain.attention, qkv, scale=0.2)
+    attend = partial(_compare, ops.attention, plain.attention, _QKV, scale=0.2)
     padding = (torch.arange(_SEQ) >= torch.tensor([[_SEQ], [50]]))[:, None, None]
     packed = [(_SEQ, heads, _SIZE) for heads in (_HEADS, 2, 2)]
     attend_packed = partial(_compare, ops.attention, plain.packed_attention, packed, scale=0.2)
@@ -110,6 +133,15 @@ def _attention_cases() -> dict[str, Case]:
         "attention, padding": partial(attend, causal=True, mask=padding),
         "attention, packed": partial(attend_packed, causal=True, cu_seqlens_q=[0, 7, 60, _SEQ]),
         "attention, dropout": _dropout,
+        "attention, blocks": partial(_compare, blocks.attention, plain.attention, _QKV, scale=0.2),
+        "attention, packed blocks": partial(
+            partial(_compare, blocks.packed_attention, plain.packed_attention, packed, scale=0.2),
+            causal=False,
+            cu_seqlens_q=[0, 8, 60, _SEQ],
+        ),
+        "attention, ring": partial(_shared, "p2p"),
+        "attention, ring with a window": partial(_shared, "p2p", window=(30, 0)),
+        "attention, Ulysses": partial(_shared, "a2a"),
     }
 
 

@@ -69,7 +69,9 @@ def test_variables(device, variables, flagged, monkeypatch):
 
 def check_with_wrong_operators():
     attention = ops.attention
-    ops.attention = lambda *args, window=None, **options: attention(*args, **options)
+    ops.attention = lambda *args, window=None, **options: attention(
+        *args, window=window and (-1, window[1]), **options
+    )
     ops.rms_norm = lambda x, weight, eps: x * weight * torch.nan
     ops.adamw = None
     return failed(operators.check())
@@ -77,7 +79,9 @@ def check_with_wrong_operators():
 
 def test_a_dropped_option_a_nan_and_an_exception_are_each_reported():
     wrong = {
-        f"{op} ({t})" for op in ("attention, window", "rms_norm") for t in ("float32", "bfloat16")
+        f"{op} ({t})"
+        for op in ("attention, window", "attention, ring with a window", "rms_norm")
+        for t in ("float32", "bfloat16")
     }
     assert run_ranks(check_with_wrong_operators, 1) == [wrong | {"adamw (float32)"}]
 
