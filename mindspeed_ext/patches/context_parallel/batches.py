@@ -54,9 +54,6 @@ if not usable("transformer_engine"):
     PATCHES.replace("megatron.core.utils.tex", reason=_REASON, since="0.17", aliases=False)(
         _INDICES
     )
-    PATCHES.replace(
-        "megatron.core.datasets.data_schedule.tex", reason=_REASON, since="0.21", aliases=False
-    )(_INDICES)
 
 
 @PATCHES.wrap(

@@ -14,6 +14,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "hybrid_context_parallel": (False, "use one size for all microbatches"),
     "dynamic_context_parallel": (False, "use one size for all microbatches"),
     "dataloader_inter_document_masking": (False, "use --reset-attention-mask"),
+    "sequence_packing_scheduler": (None, "pack in the dataset, as --sft does"),
     "attention_cp_layout": ("zigzag", "use zigzag"),
     "softmax_type": ("vanilla", "use vanilla"),
     "attn_logit_softcapping": (None, "train without it"),

@@ -1,3 +1,0 @@
-from tests.training.conftest import corpus
-
-__all__ = ["corpus"]
