@@ -39,7 +39,7 @@ def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any)
 @PATCHES.wrap(
     "megatron.core.transformer.transformer_layer.TransformerLayer.__init__",
     reason="It indexes a list of cp_comm_type by a layer number that starts at 1.",
-    until="0.13",
+    until="0.17",
 )
 def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
     config = bind(original, (layer, *args), kwargs).arguments["config"]

@@ -32,6 +32,8 @@ def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given["cp_size"] or parallel_state.get_context_parallel_world_size(),
         given["cp_rank"],
     )
+    # The entry script leaves a batch dimension on the lengths, which unfused RoPE cannot read.
+    given["cu_seqlens"] = given["cu_seqlens"].flatten()
     batch, packing = original(**{**given, "cp_size": 1, "cp_rank": 0})
     if size > 1:
         rank = parallel_state.get_context_parallel_rank() if rank is None else rank
