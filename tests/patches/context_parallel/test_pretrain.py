@@ -77,7 +77,7 @@ def _use_chats():
         dataset.config.tokenizer = _Chats()
         return original(dataset, index)
 
-    packs = [[chat(), chat(), chat()] for _ in range(40)]
+    packs = [[chat(), chat()] for _ in range(40)]
     wrap(f"{target}.build_low_level_dataset", lambda original, *args: packs)
     wrap(f"{target}.__getitem__", item)
 
