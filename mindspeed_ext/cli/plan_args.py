@@ -5,6 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
+from mindspeed_ext.cli import plan_auto
 from mindspeed_ext.dist_train import flags as dist_train_flags
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import flags as hccl_flags
@@ -16,7 +17,13 @@ _CHOICES = {
     "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq", "flex"),
     "moe_router_dtype": ("fp32", "fp64"),
 }
-_PATH_FLAGS = ("--html", "--hccl-config", "--nccl-communicator-config-path")
+_PATH_FLAGS = (
+    "--html",
+    "--auto",
+    "--write-config",
+    "--hccl-config",
+    "--nccl-communicator-config-path",
+)
 #: Quoted or escaped text, which is captured, or else a shell comment.
 _COMMENT = re.compile(r"""('[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\.)|(?<!\S)#.*""")
 
@@ -70,6 +77,7 @@ def _parser() -> ArgumentParser:
     hccl_flags.add_buffer_flags(parser)
     dist_train_flags.add_flags(parser)
     dist_train_flags.add_mm_model(parser)
+    plan_auto.add_flags(parser)
     _add_megatron_flags(parser)
     return parser
 

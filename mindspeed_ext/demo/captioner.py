@@ -86,7 +86,9 @@ class Captioner(MegatronModule):
         if isinstance(part, ViT):
             return part(*batch[name])
         encoded = {other: self.get_submodule(other)(*batch[other]) for other in others}
-        inputs = {k: v and v.tensor for k, v in encoded.items()} or dist_train.get_inputs()
+        inputs = {k: v and v.tensor for k, v in encoded.items()}
+        if not others and dist_train.state.is_running():
+            inputs = dist_train.get_inputs()
         tokens = batch["tokens"]
         positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         hidden = _embed(part, batch, positions, inputs) if self.pre_process else None

@@ -62,7 +62,8 @@ def _waves(units: list[Unit], lengths: list[int], lanes: int) -> Iterator[list[B
         wave = []
         for _ in range(lanes):
             wave.append(_fill(units, length, max(level, left / len(units) * length)))
-            left -= _load(wave[-1])
+            left -= (load := _load(wave[-1]))
+            level = max(level, load)
         yield _evened(wave)
 
 
@@ -72,12 +73,9 @@ def _fill(units: list[Unit], length: int, level: float) -> Bin:
     level -= taken[0][0]
     for after in reversed(range(length - 1)):
         room = level - after * units[0][0]
-        at = bisect_left(units, (room, -1))
-        if (
-            at == len(units)
-            or (at and room - units[at - 1][0] <= units[at][0] - room)
-            or (at and after and units[at][0] > room)
-        ):
+        at = min(bisect_left(units, (room, -1)), len(units) - 1)
+        over = units[at][0] - room
+        if at and over > 0 and (after or over >= room - units[at - 1][0]):
             at -= 1
         taken.append(units.pop(at))
         level -= taken[-1][0]

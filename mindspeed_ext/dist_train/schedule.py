@@ -2,6 +2,7 @@
 
 All stages follow one clock. The last runs microbatch m forward at tick 2m and backward at 2m + 1.
 Any other goes forward a tick before its consumers and backward a tick after them, which is 1F1B.
+One that shares ranks does so only a moment before and after, as nothing can run beside it there.
 A transfer has one place in that time, just after the tick that produced it, and both ends post it
 there. So all ranks post their messages in one common order, and the earliest unfinished message
 always has both of its ends waiting for it.
@@ -81,15 +82,16 @@ class Schedule:
         """For each stage, when it runs each microbatch forward, and backward."""
         placement, every = self.batches.placement, range(self.microbatches)
         *others, last = placement.stages
-        ticks = {last: ([2 * m for m in every], [2 * m + 1 for m in every])}
+        tick = 2 * len(placement.stages)  # in moments
+        ticks = {last: ([2 * m * tick for m in every], [(2 * m + 1) * tick for m in every])}
         for stage in reversed(others):
             edges = [edge for edge in placement.edges if edge.source == stage]
             model = placement.config.named(stage.model)
             reach = [self._reach(model, m) if edges[0].is_boundary else (m, m) for m in every]
-            after = [ticks[edge.target] for edge in edges]
+            after, gap = [ticks[edge.target] for edge in edges], 1 if model.shares else tick
             ticks[stage] = (
-                [min(forward[first] for forward, _ in after) - 1 for first, _ in reach],
-                [max(backward[final] for _, backward in after) + 1 for _, final in reach],
+                [min(forward[first] for forward, _ in after) - gap for first, _ in reach],
+                [max(backward[final] for _, backward in after) + gap for _, final in reach],
             )
         return ticks
 
