@@ -150,4 +150,6 @@ def build(problem: Problem, args: Namespace, passed_over: list[str]) -> AutoPlan
     result = search(problem)
     chosen = Namespace(**vars(args) | {"micro_batch_size": result.best.micro_batch_size})
     plan = plan_dist_train.build(result.best.config, chosen, passed_over)
+    if given := [word.partition("=")[0] for word in passed_over if word.startswith("--recompute")]:
+        plan.notes.append(f"The prediction leaves out {', '.join(given)}; set them under args.")
     return AutoPlan(**vars(plan), problem=problem, result=result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mindspeed_ext.checkpoints import replacing
 from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement, Stage
@@ -159,7 +160,8 @@ def get_num_microbatches(global_batch_size: int, size: int) -> int:
 
 def get_checkpoint_folder(folder: str | Path) -> Path:
     """The folder of the sub-model in use, given the one that `saving` or `loading` gave."""
-    path = Path(folder).parents[1] / require_session().model.name / Path(folder).name
+    host = Path(replacing.final_name(str(folder)))
+    path = Path(replacing.redirect(host.parents[1] / require_session().model.name / host.name))
     path.mkdir(parents=True, exist_ok=True)
     return path
 

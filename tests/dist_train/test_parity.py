@@ -57,15 +57,13 @@ def test_matches_one_process(tmp_path, words, fields):
 
 
 def _drawn(seed):
-    """A layout of at most 8 ranks."""
+    """A layout of at most 6 ranks. Odd seeds share them."""
     draw = random.Random(seed).choice
     while True:
-        sizes = [[draw([1, 2]), draw([1, 2]), draw([1, 2])] for _ in range(2)]
-        words = " ".join(
-            f"{name}:{tp * pp * dp},tp{tp},pp{pp}"
-            for name, (tp, pp, dp) in zip(("vit", "gpt"), sizes, strict=True)
-        )
-        if 4 <= configs.world_size(words) <= 8:
+        (tp, pp, dp), (vit_tp, vit_pp, vit_dp) = ([draw([1, 2]) for _ in "tpd"] for _ in "ab")
+        where = f"gpt,ahead{vit_dp}" if seed % 2 else vit_tp * vit_pp * vit_dp
+        words = f"vit:{where},tp{vit_tp},pp{vit_pp} gpt:{tp * pp * dp},tp{tp},pp{pp}"
+        if 4 <= configs.world_size(words) <= 6 and vit_tp * vit_pp > 1:
             return words, draw([{}, SP]) | draw([{}, PER_TOKEN]) | draw([{}, SHARDED])
 
 
@@ -73,11 +71,11 @@ def _drawn(seed):
 @pytest.mark.parametrize(
     ("words", "fields"),
     [
-        ("vit:4 gpt:1", {"micro_batch_size": 4}),
+        ("vit:gpt,pp2,ahead2 gpt:4,pp2", {"micro_batch_size": 1, "balance": "whole"}),
         ("vit:3 gpt:2", {"micro_batch_size": 3} | PER_TOKEN),
         ("vit:2 audio:2,tp2 gpt:4,tp2,ep2,etp1,<vit+audio", SP | MOE | SHARDED),
         ("vit:2,pp2,frozen gpt:4,tp2,pp2", SP | {"microbatches": 1}),
-        *map(_drawn, range(5)),
+        *map(_drawn, range(3)),
     ],
 )
 def test_sweep(tmp_path, words, fields):

@@ -126,7 +126,8 @@ def test_the_written_config_is_the_one_predicted(tmp_path, capsys):
 
 def test_what_the_file_sets_is_kept_among_several_encoders(tmp_path, capsys):
     path = tmp_path / "in.yaml"
-    audio = "  - {name: audio, world_size: 2, forward_only: true, cost: {forward_ms: 9, parameters: 6e8}}\n"
+    audio = "  - {name: audio, world_size: 2, forward_only: true,\n"
+    audio += "     cost: {forward_ms: 9, parameters: 6e8}}\n"
     last = "  - name: gpt\n"
     pinned = "    inputs: [vit, audio]\n    tensor_model_parallel_size: 4\n"
     text = SAMPLE.read_text().replace(last, audio + last + pinned)

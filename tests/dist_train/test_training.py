@@ -51,6 +51,7 @@ class Run:
 
         from mindspeed_ext import dist_train, megatron_adaptor
 
+        parallel_state.destroy_model_parallel()
         megatron_adaptor.configure(dist_train=True, dist_train_config=path)
         parallel_state.initialize_model_parallel()
         self.own = own = dist_train.get_dist_model_config()
@@ -73,7 +74,7 @@ class Run:
             self.optimizer = get_megatron_optimizer(settings, [self.model])
             config.grad_scale_func = self.optimizer.scale_loss
 
-    def forward_backward(self, forward_only=False):
+    def forward_backward(self, forward_only=False, microbatches=MICROBATCHES):
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
         from mindspeed_ext import dist_train
@@ -81,9 +82,9 @@ class Run:
         self.model.zero_grad_buffer()
         return get_forward_backward_func()(
             forward_step_func=self._forward,
-            data_iterator=map(data, range(MICROBATCHES)),
+            data_iterator=map(data, range(microbatches)),
             model=self.model,
-            num_microbatches=MICROBATCHES,
+            num_microbatches=microbatches,
             seq_length=LENGTH,
             micro_batch_size=dist_train.get_micro_batch_size(SAMPLES // self._main_dp()),
             forward_only=forward_only,
@@ -191,27 +192,40 @@ def test_an_overflow_in_one_sub_model_skips_the_step_in_all(tmp_path):
     assert first == second == [(False, 32, None), (False, 16, None), (True, 16, norm)]
 
 
-def _through_fixed_weights(path):
+def _fixed_weights_and_disagreements(path):
+    from mindspeed_ext.errors import ConfigError
+
+    with pytest.raises(ConfigError, match="need the same clip_grad"):
+        Run(path, clip_grad=1.0 + dist.get_rank())
     run = Run(path, fixed="b")
     run.forward_backward()
     return run.optimizer.step()[1]
 
 
-def test_gradients_pass_through_a_sub_model_whose_weights_are_fixed(tmp_path):
-    found = run_ranks(_through_fixed_weights, 2, configs.write(tmp_path, "a:1 b:1"), timeout=60)
+def test_disagreements_are_refused_and_gradients_pass_through_fixed_weights(tmp_path):
+    found = run_ranks(_fixed_weights_and_disagreements, 2, configs.write(tmp_path, "a:1 b:1"))
     gradients, _ = one_process("a:1 b:1,<a", False)
     assert found == pytest.approx([gradients["a", 0].norm().item()] * 2)
 
 
-def _clip_differently(path):
+def _run_ahead(path):
+    """The backbone stays in its first microbatch until the encoder has begun its last."""
     from mindspeed_ext.errors import ConfigError
 
-    with pytest.raises(ConfigError, match="need the same clip_grad"):
-        Run(path, clip_grad=1.0 + dist.get_rank())
+    meeting, run = dist.new_group([0, 1]), Run(path)
+    calls = iter(range(8))
+    awaited = {0: 7, 1: 0}.get(dist.get_rank())
+    run.stage.register_forward_pre_hook(
+        lambda *_: dist.barrier(meeting) if next(calls) == awaited else None
+    )
+    run.forward_backward(microbatches=8)
+    assert next(calls, None) is None
+    with pytest.raises(ConfigError, match="need the same calculate_per_token_loss"):
+        Run(path, per_token=dist.get_rank() == 2).forward_backward()  # the frozen rank too
 
 
-def test_optimizers_that_disagree_are_refused(tmp_path):
-    run_ranks(_clip_differently, 2, configs.write(tmp_path, "a:1 b:1"), timeout=100)
+def test_a_frozen_encoder_runs_ahead(tmp_path):
+    run_ranks(_run_ahead, 3, configs.write(tmp_path, "a:1,frozen b:1 c:1"), timeout=100)
 
 
 def _save_and_load(path, root):
@@ -256,15 +270,3 @@ def _lose_a_rank(path):
 def test_the_survivor_of_a_killed_rank_raises(tmp_path):
     with pytest.raises(RankError, match=r"(?s)rank 1: .*RuntimeError.*(closed|reset)"):
         run_ranks(_lose_a_rank, 2, configs.write(tmp_path, "a:1 b:1"), timeout=100)
-
-
-def _differing_loss_scaling(path):
-    from mindspeed_ext.errors import ConfigError
-
-    run = Run(path, per_token=dist.get_rank() == 2)
-    with pytest.raises(ConfigError, match="need the same calculate_per_token_loss"):
-        run.forward_backward()
-
-
-def test_sub_models_that_scale_the_loss_differently_are_refused_on_every_rank(tmp_path):
-    run_ranks(_differing_loss_scaling, 3, configs.write(tmp_path, "a:1,frozen b:1 c:1"), timeout=60)

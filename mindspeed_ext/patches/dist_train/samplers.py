@@ -44,7 +44,8 @@ def one_order(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     loaders = original(*args, **kwargs)
     cost = getattr(getattr(loaders[0], "dataset", None), "sample_cost", None)
-    if cost is None or settings.get().dataloader_type == "external":
+    recut = getattr(loaders[0], "recut", None)  # the loaders of `mindspeed_ext.data` have it
+    if cost is None or (settings.get().dataloader_type == "external" and not recut):
         return loaders
     if resizing := [name for name in RESIZING if vars(settings.get()).get(name)]:
         raise ConfigError(f"a dataset with sample_cost cannot go with {flag(resizing[0])}.")
@@ -57,7 +58,8 @@ def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         order = samples.ordered(batches, list(map(cost, chunk)), whole)
         return batches.cuts[name].of([chunk[at] for at in order], replica)
 
-    _resample(loaders[0].batch_sampler, batches.samples, length - length % batches.multiple, cut)
+    recut = recut or functools.partial(_resample, loaders[0].batch_sampler, batches.samples)
+    recut(length - length % batches.multiple, cut)
     kept = f", keeping the microbatches of {', '.join(whole)} whole" * bool(whole)
     groups.say_once([f"Balancing each global batch by sample_cost{kept}."])
     return loaders

@@ -78,23 +78,8 @@ def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     here, flags = state.require_session(), settings.get()
     sharded = flags.use_distributed_optimizer and not here.model.forward_only
     own = swapped(flags, world_size=len(here.ranks), use_distributed_optimizer=sharded)
-    try:
-        with state.alone(), own:
-            return original(*args, **kwargs)
-    except SystemExit as stop:
-        if stop.code:
-            raise
-        # Megatron gives up with status 0, which would leave the other sub-models running.
-        raise here.model.error(f"cannot load {flags.load}; see its log") from stop
-
-
-@PATCHES.wrap(
-    "megatron.training.checkpointing.read_metadata",
-    reason="A sub-model's own record may be ahead, and some loading reads it despite --ckpt-step.",
-)
-def finished_iteration(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    iteration = settings.get().ckpt_step
-    return (iteration, False) if iteration else original(*args, **kwargs)
+    with state.alone(), own:
+        return original(*args, **kwargs)
 
 
 @PATCHES.wrap(
