@@ -30,7 +30,8 @@ def _each_has_its_own_state():
     assert parallel_state.get_tensor_model_parallel_world_size() == 2
     assert dist_train.get_samples(4, 1) == [[0], [1], [2], [3]]
     assert torch.rand([]) == torch.rand([], generator=torch.Generator().manual_seed(3))
-    assert (draw() == first) == (dist.get_rank() == 0)  # only the host seeds its TP ranks apart
+    dist.all_gather_object(drawn := [None, None], (first, draw()))
+    assert [len(set(own)) for own in zip(*drawn, strict=True)] == [1, 2]  # TP ranks draw apart
     with pytest.raises(ConfigError, match=r"'vit'.*global batch size 3 is not divisible"):
         dist_train.get_samples(3, 1)
 
