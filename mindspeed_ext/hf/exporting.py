@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hf import architecture, parts, source, team
 from mindspeed_ext.hf.config import as_dtype
 from mindspeed_ext.hf.parts import Box
+from mindspeed_ext.patches.sharded import gathering
 
 
 class Export:
@@ -18,8 +20,8 @@ class Export:
 
     def __init__(self, model: Any, config: Any, dtype: torch.dtype | str | None) -> None:
         team.together("cannot export", lambda: self._check(model, config, dtype))
-        _finish_parameter_gathers(model)
-        held, _ = team.together("cannot export", lambda: parts.split(self.chunks, self.config))
+        with _up_to_date(model):
+            held, _ = team.together("cannot export", lambda: parts.split(self.chunks, self.config))
         self.mine = {part.box: part for part in held if not part.is_copy}
         self.rank = dist.get_rank()
         #: For each tensor, the global rank that supplies each of its boxes.
@@ -83,11 +85,17 @@ class Export:
         return whole
 
 
-def _finish_parameter_gathers(model: Any) -> None:
-    """With this overlap, other ranks' updates would arrive only in the next forward pass."""
-    for module in parts.modules(model):
-        if getattr(getattr(module, "ddp_config", None), "overlap_param_gather", False):
-            module.start_param_sync(force_sync=True)
+@contextmanager
+def _up_to_date(model: Any) -> Iterator[None]:
+    """A sharded optimizer may leave other ranks' updates until the next forward pass."""
+    stack = ExitStack()
+    try:
+        for module in parts.modules(model):
+            if hasattr(module, "ddp_config"):
+                stack.enter_context(gathering.whole_weights(module))
+        yield
+    finally:
+        stack.close()  # as on success, so that the model can go on training
 
 
 def export_weights(

@@ -9,6 +9,7 @@ import torch
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hf import architecture, names, parts, source, team
+from mindspeed_ext.patches.sharded import gathering
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -29,7 +30,7 @@ def load_weights(model: Any, weights: source.Location) -> None:
     If the files do not fit the model, every rank raises ConfigError and no weight has changed.
     """
     what = f"cannot load {weights}"
-    found, padding = team.together(what, lambda: _find(parts.chunks_of(model), weights))
+    found, padding = team.together(what, lambda: _find(model, weights))
 
     def copy() -> None:
         for part, tensor, index in found:
@@ -41,8 +42,11 @@ def load_weights(model: Any, weights: source.Location) -> None:
 
 
 def _find(
-    chunks: list[Any], weights: source.Location
+    model: Any, weights: source.Location
 ) -> tuple[list[tuple[parts.Part, Any, Any]], list[torch.Tensor]]:
+    chunks = parts.chunks_of(model)
+    if any(hasattr(m, "ddp_config") and gathering.is_fsdp(m) for m in parts.modules(model)):
+        raise ConfigError("load the weights before wrapping the model for --zero-stage 2")
     folder = source.folder_of(weights, weights=True)
     config = source.load_config(source.read_config(folder))
     architecture.require_match(chunks[0].config, config, "its config.json", but=_FREE)

@@ -1,6 +1,6 @@
 """Fine-tuning on Megatron follows transformers' own, and the result goes back to it."""
 
-from mindspeed_ext import hf  # isort: split
+from mindspeed_ext import hf, megatron_adaptor  # isort: split
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from mindspeed_ext.patches import release
 from tests.hf import models
 from tests.ranks import run_ranks
 
@@ -18,7 +19,8 @@ SMOL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
 TEXT = "The keeper of the lighthouse counted ships each night, and wrote their names in a book."
 
 
-def fine_tune(source, target, rows, sizes, update, ddp, overrides):
+def fine_tune(source, target, rows, sizes, update, ddp, overrides, flags):
+    megatron_adaptor.configure(**flags)
     models.make_groups(**sizes)
     config = hf.transformer_config(
         source, "fp32", finalize_model_grads_func=finalize_model_grads, **overrides
@@ -26,7 +28,12 @@ def fine_tune(source, target, rows, sizes, update, ddp, overrides):
     chunks = hf.build_model(config, source)
     logits = models.logits(chunks, rows)
     buffers = DistributedDataParallelConfig(**ddp)
-    model = [DistributedDataParallel(config, buffers, chunk) for chunk in chunks]
+    wrapper = DistributedDataParallel
+    if flags.get("zero_stage") == 2:
+        from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+        wrapper = FullyShardedDataParallel
+    model = [wrapper(config, buffers, chunk) for chunk in chunks]
     if buffers.overlap_grad_reduce:
         config.no_sync_func = model[0].no_sync
     settings = OptimizerConfig(weight_decay=0.0, clip_grad=0.0, **update)
@@ -36,6 +43,8 @@ def fine_tune(source, target, rows, sizes, update, ddp, overrides):
         optimizer.zero_grad()
         losses.append(models.run(model, rows, labelled=True, forward_only=False))
         optimizer.step()
+        if flags or ddp:  # as for a rollout; it must not disturb the training
+            assert "model.norm.weight" in dict(hf.export_weights(model))
     hf.save_pretrained(model, target)
     return logits, [loss.mean().item() for loss in losses if loss is not None]
 
@@ -45,15 +54,17 @@ def fine_tune_each(cases):
 
 
 def test_tiny_models_train_as_in_transformers(tmp_path):
-    """One has its last update still on other ranks when it is saved."""
+    """The last two have their latest update still on other ranks when they are saved."""
     rows, adam = models.text(), {"lr": 1e-3, "adam_eps": 1e-4}
     sharded = {"use_distributed_optimizer": True}
     late = {"overlap_grad_reduce": True, "overlap_param_gather": True, **sharded}
     cases = {
-        "qwen3": ({"tensor_model": 2}, adam, {}, {"gradient_checkpointing": True}),
-        "qwen2_moe": ({"tensor_model": 2}, adam, {}, {}),
-        "llama": ({}, adam | sharded, late, {}),
+        "qwen3": ({"tensor_model": 2}, adam, {}, {"gradient_checkpointing": True}, {}),
+        "qwen2_moe": ({"tensor_model": 2}, adam, {}, {}, {}),
+        "llama": ({}, adam | sharded, late, {}, {}),
     }
+    if release.at_least("0.16"):
+        cases["qwen2"] = ({}, adam | sharded, sharded, {}, {"zero_stage": 2})
     oracles = {name: models.write(name, tmp_path / name) for name in cases}
     calls = [(tmp_path / n, tmp_path / f"{n}.tuned", rows, *case) for n, case in cases.items()]
     results = run_ranks(fine_tune_each, 2, calls)[-1]
@@ -80,7 +91,7 @@ def smol():
 def test_smollm2(tmp_path, smol, axis, size):
     rows, expected_logits, expected_losses, expected_weights = smol
     update = {"optimizer": "sgd", "lr": 1e-3, "sgd_momentum": 0.0}
-    case = SMOL, tmp_path / "tuned", rows, {axis: size}, update, {}, {}
+    case = SMOL, tmp_path / "tuned", rows, {axis: size}, update, {}, {}, {}
     logits, losses = run_ranks(fine_tune, size, *case)[-1]
     print("largest error", (logits - expected_logits).abs().max(), "losses", losses)
     torch.testing.assert_close(logits, expected_logits, atol=1e-4, rtol=0)
