@@ -1,4 +1,7 @@
-"""Time loading and saving a Hugging Face model in fp32, beside transformers and plain copies."""
+"""Time loading and saving a Hugging Face model in fp32, beside transformers and plain copies.
+
+mbridge is timed too if it is installed, which needs megatron-core 0.16.
+"""
 
 import argparse
 import gc
@@ -6,6 +9,7 @@ import os
 import shutil
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +17,7 @@ from mindspeed_ext import hf  # isort: split
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from safetensors.torch import load_file
 
 from mindspeed_ext.hf.source import folder_of
@@ -51,6 +55,31 @@ def ours(folder, repeats, scratch, tp, pp):
         lambda _: hf.load_weights(model, folder),
         lambda out: hf.save_pretrained(model, out),
         lambda _: sum(1 for _ in hf.export_weights(model)),
+    ]
+    return [milliseconds(step, repeats, scratch) for step in steps]
+
+
+def bridge(folder, repeats, scratch, tp, pp):
+    from mbridge import AutoBridge
+
+    parallel_state.initialize_model_parallel(tp, pp)
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+    peer = AutoBridge.from_config(hf.source.read_config(folder), dtype=torch.float32)
+
+    def load(_):
+        return peer.get_model(str(folder), bf16=False)
+
+    def save(out):
+        peer.save_weights(model, str(out))
+        if dist.get_rank() == 0:
+            flush(out)
+
+    model = load(None)
+    steps = [
+        load,
+        lambda _: peer.load_weights(model, str(folder)),
+        save,
+        lambda _: sum(1 for _ in peer.export_weights(model)),
     ]
     return [milliseconds(step, repeats, scratch) for step in steps]
 
@@ -99,9 +128,12 @@ def main():
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         shared = folder_of(args.model, weights=True), args.repeats, Path(scratch)
+        sides = {"ours": ours, "mbridge": bridge} if find_spec("mbridge") else {"ours": ours}
         rows = {
-            f"ours, {name}": run_ranks(ours, tp * pp, *shared, tp, pp)[0]
+            f"{side}, {name}": run_ranks(measure, tp * pp, *shared, tp, pp)[0]
             for name, (tp, pp) in LAYOUTS.items()
+            for side, measure in sides.items()
+            if side == "ours" or pp == 1  # mbridge cannot load tied embeddings under PP
         }
         theirs, rows["plain copies, one thread"] = run_ranks(peers, 1, *shared)[0]
     rows["transformers"] = [*theirs, None]

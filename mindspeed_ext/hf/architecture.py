@@ -35,6 +35,9 @@ def fields(config: Any) -> dict[str, Any]:
     values = source.portable(config)
     values["head_dim"] = head_size(config)
     _refuse_variants(values)
+    for name in ("vocab_size", *RENAMED.values()):
+        if not (isinstance(value := values.get(name, 1), int | float) and value > 0):
+            raise ConfigError(f"{name} is {value!r}, not a positive number")
     kind = values["model_type"]
     # Scaling the rotated queries and keys, as YaRN does, is scaling the scores by the square.
     gain = rope(config)[1]

@@ -71,7 +71,8 @@ def transformer_config(
     )
     values = source.portable(config)
     with source.explained(f"cannot convert this {config.model_type} config"):
-        fields = architecture.fields(config) | _training(values) | _precision(dtype) | group_sizes()
+        fields = architecture.fields(config) | _training(values) | _precision(dtype)
+    fields |= group_sizes(bool(fields["num_moe_experts"]))
     fields |= {ours: values.get(theirs) for ours, theirs in _REPEATED.items()}
     if gradient_checkpointing is None:
         gradient_checkpointing = values.get("gradient_checkpointing", False)
@@ -83,21 +84,20 @@ def transformer_config(
     with source.explained(f"Megatron refuses this {config.model_type} model"):
         if isinstance(backend := fields.get("attention_backend"), str):
             fields["attention_backend"] = AttnBackend[backend]
-        return ModelConfig(hf_config=config, **fields)
+        result = ModelConfig(hf_config=config, **fields)
+    if gradient_checkpointing:
+        recompute.check(result)
+    return result
 
 
 def _split(overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those for Megatron alone, and those that the Hugging Face config must follow."""
     known = {field.name for field in dataclasses.fields(ModelConfig) if field.init} - {"hf_config"}
-    # Frameworks pass one mapping both here and to `repatch`, which has put our flags in force.
-    in_force = {n: v for n, v in vars(settings.get()).items() if n in overrides and n not in known}
-    for name, value in in_force.items():
-        if value != overrides[name]:
-            raise ConfigError(f"{name} is a flag, now {value!r}: set it first with repatch()")
-    source.refuse_unknown(overrides, known | in_force.keys(), "TransformerConfig")
+    known |= vars(settings.get()).keys()  # a TransformerConfig takes the flags that are in force
+    source.refuse_unknown(overrides, known, "TransformerConfig")
     shared = architecture.RENAMED | _REPEATED
     return (
-        {name: value for name, value in overrides.items() if name in known - shared.keys()},
+        {name: value for name, value in overrides.items() if name not in shared},
         {shared[name]: value for name, value in overrides.items() if name in shared},
     )
 
@@ -125,12 +125,12 @@ def as_dtype(name: torch.dtype | str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def group_sizes() -> dict[str, int | None]:
+def group_sizes(experts: bool) -> dict[str, int | None]:
     """TransformerConfig's parallel sizes, as the groups have them; none before the groups exist."""
     if not parallel_state.model_parallel_is_initialized():
         return {}
-    axes = ["tensor_model", "pipeline_model", "virtual_pipeline_model"]
-    axes += ["context", "expert_model", "expert_tensor"]
+    axes = ["tensor_model", "pipeline_model", "virtual_pipeline_model", "context"]
+    axes += ["expert_model", "expert_tensor"] if experts else []
     return {
         f"{axis}_parallel_size": getattr(parallel_state, f"get_{axis}_parallel_world_size")()
         for axis in axes

@@ -43,7 +43,7 @@ def build_model(
 def _check(config: ModelConfig) -> None:
     if not isinstance(config, ModelConfig):
         raise ConfigError("build_model needs the result of hf.transformer_config")
-    if not (sizes := group_sizes()):
+    if not (sizes := group_sizes(bool(config.num_moe_experts))):
         raise ConfigError("build_model needs initialize_model_parallel to have been called.")
     for name, size in sizes.items():
         if (own := getattr(config, name)) != size:

@@ -1,5 +1,9 @@
 """Tiny random Hugging Face models, and their passage through Megatron's schedule."""
 
+from mindspeed_ext import megatron_adaptor  # isort: split
+
+import copy
+
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -40,8 +44,6 @@ MODELS = {
 
 
 def config(name, **changes):
-    import copy
-
     from transformers import AutoConfig
 
     return AutoConfig.for_model(name.split("-")[0], **copy.deepcopy(SMALL | MODELS[name] | changes))
@@ -80,8 +82,12 @@ def text():
     return torch.randint(VOCABULARY, (2, LENGTH + 1), generator=torch.Generator().manual_seed(1))
 
 
-def make_groups(**sizes):
+def make_groups(flags=None, **sizes):
+    """Megatron only forgets its old groups, whose threads would go on competing for the CPU."""
     parallel_state.destroy_model_parallel()
+    for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
+        torch.distributed.destroy_process_group(group)
+    megatron_adaptor.configure(**flags or {})
     parallel_state.initialize_model_parallel(
         **{f"{axis}_parallel_size": size for axis, size in sizes.items()}
     )

@@ -64,10 +64,13 @@ def test_overrides_reach_both_configs_and_leave_the_given_one():
 
 
 def test_our_flags_are_taken_only_when_in_force():
-    with pytest.raises(ConfigError, match=r"optimization_level is a flag.*repatch"):
+    with pytest.raises(ConfigError, match=r"optimization_level=1.*repatch"):
         hf.transformer_config(models.config("llama"), "fp32", optimization_level=1)
-    with settings.override(optimization_level=1):
-        assert hf.transformer_config(models.config("llama"), "fp32", optimization_level=1)
+    with settings.override(optimization_level=1, foreign=1):
+        config = hf.transformer_config(models.config("llama"), "fp32", optimization_level=1)
+        assert config.optimization_level == 1
+        with pytest.raises(ConfigError, match="foreign"):
+            hf.transformer_config(models.config("llama"), "fp32", foreign=1)
 
 
 @given(
@@ -121,6 +124,7 @@ def checkpointing(**options):
         ("llama", {}, {"dtype": "int8"}, "dtype is 'int8'"),
         ("llama", {}, checkpointing(method="all"), "method is 'all'"),
         ("llama", {}, checkpointing(num_layers=0), "num_layers is 0"),
+        ("llama", {}, checkpointing(num_layers=3), "4 layers in runs of 3"),
         ("llama", {}, checkpointing(layers=1), "unknown override"),
     ],
 )

@@ -13,14 +13,18 @@ DENSE = ["llama", "llama-biases", "qwen2", "qwen3"]
 if hasattr(TransformerConfig, "window_attn_skip_freq"):
     DENSE.append("qwen3-some_windows")
 SPARSE = ["mixtral", "qwen2_moe", "qwen3_moe"]
+ENGINE = {"transformer_impl": "transformer_engine", "moe_grouped_gemm": True}
 
 
 def round_trip(root, cases):
     results = []
     for number, (sizes, names) in enumerate(cases):
-        models.make_groups(**sizes)
+        sizes = dict(sizes)
+        flags, overrides = sizes.pop("flags", {}), sizes.pop("overrides", {})
+        models.make_groups(flags, **sizes)
         for name in names:
-            model = hf.build_model(hf.transformer_config(root / name, "fp32"), root / name)
+            config = hf.transformer_config(root / name, "fp32", **overrides)
+            model = hf.build_model(config, root / name)
             with torch.no_grad():
                 losses = models.run(model, models.text(), labelled=True)
             hf.save_pretrained(model, root / f"{name}.{number}", max_shard_size=40_000)
@@ -40,7 +44,9 @@ def check(root, world_size, cases):
         wanted, saved = expected[name].logits, root / f"{name}.{number}"
         torch.testing.assert_close(logits[..., : models.VOCABULARY], wanted, **close)
         torch.testing.assert_close(losses, models.token_losses(wanted, rows), **close)
-        assert torch.equal(models.read(saved)(rows[:, :-1]).logits, wanted), name
+        torch.testing.assert_close(models.read(saved)(rows[:, :-1]).logits, wanted, **close)
+        given = models.tensors(root / name)
+        torch.testing.assert_close(models.tensors(saved), given, rtol=0, atol=0)
 
 
 @pytest.mark.lane
@@ -63,5 +69,8 @@ def test_combined_layouts(tmp_path):
         ({"tensor_model": 1, "expert_model": 2, "expert_tensor": 2}, ["qwen2_moe"]),
         ({"tensor_model": 4, "expert_model": 2, "expert_tensor": 2}, ["qwen3_moe"]),
         ({"pipeline_model": 2, "expert_model": 2}, ["mixtral", "qwen3"]),
+        ({"tensor_model": 2, "overrides": ENGINE}, ["llama", "qwen2_moe", "qwen3_moe"]),
+        ({"tensor_model": 2, "flags": {"optimization_level": 0}}, ["qwen3", "qwen2_moe"]),
+        ({"tensor_model": 4, "flags": {"tp_2d": True, "tp_x": 2, "tp_y": 2}}, DENSE),
     ]
     check(tmp_path, 4, cases)

@@ -1,6 +1,6 @@
 """Fine-tuning on Megatron follows transformers' own, and the result goes back to it."""
 
-from mindspeed_ext import hf, megatron_adaptor  # isort: split
+from mindspeed_ext import hf  # isort: split
 
 import pytest
 import torch
@@ -20,8 +20,7 @@ TEXT = "The keeper of the lighthouse counted ships each night, and wrote their n
 
 
 def fine_tune(source, target, rows, sizes, update, ddp, overrides, flags):
-    megatron_adaptor.configure(**flags)
-    models.make_groups(**sizes)
+    models.make_groups(flags, **sizes)
     config = hf.transformer_config(
         source, "fp32", finalize_model_grads_func=finalize_model_grads, **overrides
     )
