@@ -11,6 +11,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import flags as hccl_flags
 from mindspeed_ext.hccl.job import Job, flag
 from mindspeed_ext.parallel import flags as layout_flags
+from mindspeed_ext.parallel.sharded import checks
 
 MAX_WORLD_SIZE = 262_144
 _CHOICES = {
@@ -90,6 +91,9 @@ def _add_megatron_flags(parser: ArgumentParser) -> None:
     add("--cp-comm-type", nargs="+", metavar="X")
     add("--use-tp-pp-dp-mapping", action="store_true")
     add("--nccl-communicator-config-path", metavar="FILE")
+    add("--optimizer", metavar="X")
+    for name in checks.SWITCHES:
+        add(flag(name), action="store_true")
     add("--ckpt-format", metavar="X")
     add("--encoder-seq-length", dest="seq_length", type=int, metavar="X")
     for field in fields(Job):

@@ -36,6 +36,7 @@ class Job:
     fp32_residual_connection: bool = False
     sequence_parallel: bool = False
     create_attention_mask_in_dataloader: bool = True
+    reset_attention_mask: bool = False
     use_distributed_optimizer: bool = False
     num_layers_per_virtual_pipeline_stage: int = 0
     num_virtual_stages_per_pipeline_rank: int = 0
@@ -83,6 +84,18 @@ class Job:
         if self.group_query_attention and self.num_attention_heads:
             return self.query_width * (self.num_query_groups or 1) // self.num_attention_heads
         return self.query_width
+
+    @property
+    def qkv_width(self) -> int:
+        return self.query_width + 2 * self.key_width
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def fc1_width(self) -> int:
+        return self.ffn_width * (2 if self.swiglu else 1)
 
     @property
     def interleaved(self) -> bool:

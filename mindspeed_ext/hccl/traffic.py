@@ -6,16 +6,13 @@ A message is the largest tensor of one call: the whole of a gather, the input of
 from dataclasses import dataclass
 from math import ceil, inf
 
+from mindspeed_ext.hccl import split_traffic
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.parallel.layout import WORLD, Layout
 
 _FP32, _INT64 = 4, 8
 _CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its optimizer state
 _TENSORS_PER_LAYER, _TENSORS_PER_EXPERT = 12, 4
-_CONTEXT_GROUPS = (
-    *("cp", "hcp", "cp2", "cp_ulysses", "cp_ring", "cp_ring_intra", "cp_ring_intra_overlap"),
-    *("tp_y_cp", "tp_y_cp_overlap"),
-)
 
 
 def communicating_groups(layout: Layout, job: Job) -> set[str]:
@@ -59,11 +56,11 @@ class Traffic:
     def largest_messages(self) -> dict[str, float]:
         """By group name. A group that is left out carries only scalars."""
         layout, dense, experts = self.layout, self._dense_gradients, self._expert_gradients
-        return {
+        split = split_traffic.largest_messages(layout, self.job, self._tokens)
+        return split | {
             WORLD: self._world,
-            "tp": self._tensor_parallel,
+            "tp": max(self._tensor_parallel, split.get("tp", 0)),
             "pp": self._pipeline,
-            **dict.fromkeys(_CONTEXT_GROUPS, self._context_parallel),
             "embd": self._embedding * _FP32,
             "dp_cp": dense,
             "intra_dp_cp": dense,
@@ -85,8 +82,9 @@ class Traffic:
 
     @property
     def _own_tokens(self) -> int:
-        """Those that one rank holds between layers."""
-        return ceil(self._tokens / self.layout.tp) if self.job.sequence_parallel else self._tokens
+        """Those that one rank holds between layers, or as many as would fill its tile."""
+        cut = self.job.sequence_parallel or self.layout.tensor.xy
+        return ceil(self._tokens / self.layout.tp) if cut else self._tokens
 
     @property
     def _pipeline(self) -> int:
@@ -108,22 +106,12 @@ class Traffic:
         job = self.job
         width = job.hidden_size * (2 if job.mtp_num_layers else 1)
         if job.group_query_attention and job.num_query_groups < self.layout.tp:
-            width = max(width, job.query_width + 2 * job.key_width)  # gathered, then cut again
+            width = max(width, job.qkv_width)  # gathered, then cut again
         # The first TP rank broadcasts each batch, whole, with its mask.
         per_token = max(_INT64, job.seq_length * job.create_attention_mask_in_dataloader)
         batch = job.micro_batch_size * job.seq_length * per_token
         replicated = self._replicated_per_layer * (job.num_layers + 1) * _FP32
         return max(self._tokens * width * job.activation_bytes, batch, replicated)
-
-    @property
-    def _context_parallel(self) -> float:
-        layout, job = self.layout, self.job
-        ring = 4 * job.key_width  # keys and values, with their gradients
-        all_to_all = job.query_width + 2 * job.key_width
-        widths = {"p2p": ring, "a2a": all_to_all, "a2a+p2p": max(ring, all_to_all)}
-        gather = 2 * job.key_width * layout.cp
-        width = max(widths.get(kind, gather) for kind in layout.context.kinds)
-        return self._tokens * width / layout.tp * job.activation_bytes
 
     @property
     def _routed_token(self) -> int:
@@ -182,21 +170,19 @@ class Traffic:
     @property
     def _replicated_per_layer(self) -> int:
         """Norms, output biases and the router: what every TP rank holds whole."""
-        return self.job.hidden_size * (10 + self.job.num_experts)
+        job, tensor = self.job, self.layout.tensor
+        other_biases = job.qkv_width + job.fc1_width if tensor.xy or tensor.nd else 0
+        return job.hidden_size * (10 + job.num_experts) + other_biases
 
     def _mlp(self, width: int) -> int:
         return (3 if self.job.swiglu else 2) * (self.job.hidden_size + 1) * width
-
-    @property
-    def _ffn_width(self) -> int:
-        return self.job.ffn_hidden_size or 4 * self.job.hidden_size
 
     @property
     def _dense_gradients(self) -> float:
         """All of a stage's: Megatron reduces them in one call unless it overlaps the reduction."""
         job = self.job
         attention = 2 * (job.hidden_size + 1) * (job.query_width + job.key_width)
-        mlp = self._mlp(max(self._ffn_width, job.moe_shared_expert_intermediate_size))
+        mlp = self._mlp(max(job.ffn_width, job.moe_shared_expert_intermediate_size))
         layer = (attention + mlp) / self.layout.tp + self._replicated_per_layer
         both_ends = self.layout.pp == 1 or job.mtp_num_layers > 0
         tables = 2 if both_ends and job.untie_embeddings_and_output_weights else 1
@@ -211,5 +197,5 @@ class Traffic:
         layout, job = self.layout, self.job
         if not job.num_experts:
             return 0 if layout.ep == 1 else inf
-        expert = self._mlp(job.moe_ffn_hidden_size or self._ffn_width) / layout.etp
+        expert = self._mlp(job.moe_ffn_hidden_size or job.ffn_width) / layout.etp
         return self._layers * job.num_experts / layout.ep * (expert + job.hidden_size) * _FP32

@@ -1,1 +1,1 @@
-"""Which rank belongs to which group. Nothing here imports torch."""
+"""Which rank belongs to which group. Only the subpackages, which compute, import torch."""

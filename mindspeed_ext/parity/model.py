@@ -1,20 +1,16 @@
 """Build this rank's part of the tiny GPT, and address its tensors whatever the layout."""
 
-import inspect
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_ext.parity.job import Job, Piece
+from mindspeed_ext.patches.chunks import accepted as accepted
+from mindspeed_ext.patches.chunks import gpt_chunks, shards
 
 _DEFAULTS = {
     "num_layers": 4,
@@ -38,49 +34,20 @@ _DEFAULTS = {
 }
 
 
-def accepted(fn: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
-    """Those of `arguments` that this release's `fn` has."""
-    parameters = inspect.signature(fn).parameters
-    return {name: value for name, value in arguments.items() if name in parameters}
-
-
 def transformer_config(job: Job) -> Any:
     fields = {**accepted(TransformerConfig, **_DEFAULTS), **job.model, **job.layout}
     fields.setdefault("pipeline_dtype", fields.get("params_dtype", torch.float32))
     return TransformerConfig(**fields)
 
 
-def _stages(config: Any) -> Iterator[int | None]:
-    """Visit each virtual stage, which megatron-core 0.12 reads from global state."""
-    if config.virtual_pipeline_model_parallel_size is None:
-        yield None
-        return
-    for stage in range(config.virtual_pipeline_model_parallel_size):
-        if not accepted(GPTModel, vp_stage=stage):
-            parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
-        yield stage
-
-
 def build_chunks(job: Job, config: Any) -> list[Any]:
     """One model a virtual stage, holding its share of weights that depend on their name alone."""
-    first = parallel_state.get_pipeline_model_parallel_rank() == 0
-    last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
-    last_stage = (config.virtual_pipeline_model_parallel_size or 1) - 1
-    chunks = []
-    for stage in _stages(config):
-        at_stage = accepted(GPTModel, vp_stage=stage)
-        spec = get_gpt_decoder_block_spec(config, False, config.normalization, **at_stage)
-        chunk = GPTModel(
-            config,
-            spec,
-            job.vocab_size,
-            job.seq_length,
-            pre_process=first and not stage,
-            post_process=last and (stage or 0) == last_stage,
-            **{"position_embedding_type": "rope", **job.gpt, **at_stage},
-        )
+    arguments = {"position_embedding_type": "rope", **job.gpt}
+    sizes = {"vocab_size": job.vocab_size, "max_sequence_length": job.seq_length}
+    chunks = gpt_chunks(config, **sizes, **arguments)
+    for chunk in chunks:
         chunk.model_type = ModelType.encoder_or_decoder
-        chunks.append(chunk.cuda(torch.cuda.current_device()))
+        chunk.cuda(torch.cuda.current_device())
     set_initial_weights(chunks)
     return chunks
 
@@ -97,13 +64,8 @@ def _initial_value(piece: Piece) -> torch.Tensor:
 
 
 def _views(chunks: list[Any]) -> Iterator[Piece]:
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    for _, chunk in zip(_stages(chunks[0].config), chunks, strict=True):
-        state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
-        apply_factories(state)
-        for shard in nested_values(state):
-            if isinstance(shard, ShardedTensor):
-                yield Piece(shard.key, shard.global_shape, _index(shard), shard.data.detach())
+    for shard in shards(chunks):
+        yield Piece(shard.key, shard.global_shape, _index(shard), shard.data.detach())
 
 
 def _index(shard: Any) -> tuple[int | slice, ...]:

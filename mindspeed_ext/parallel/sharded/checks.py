@@ -18,6 +18,11 @@ _NOT_2D = (
     *("mtp_num_layers", "enable_mhc_connections", "qk_clip", "test_mode", "fused_single_qkv_rope"),
     *("hybrid_context_parallel", "dynamic_context_parallel"),
 )
+#: Those among them that a launch line is likely to have, and that `plan` reads for no other reason.
+SWITCHES = (
+    *("use_fused_rmsnorm", "tp_comm_overlap", "multi_latent_attention"),
+    *("distribute_saved_activations", "use_torch_fsdp2", "use_megatron_fsdp"),
+)
 Setting = Callable[[str], Any]
 
 

@@ -1,6 +1,7 @@
 """Gathers and sums along the first dimension, whole or overlapped with a computation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,7 +14,9 @@ Pending = Callable[[], Tensor]
 RowMap = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def _pending(works: list, result: Tensor, *sent: Tensor) -> Pending:  # type: ignore[type-arg]
+def _pending(works: list[Any], result: Tensor, *sent: Tensor) -> Pending:
+    """It keeps what is being sent alive."""
+
     def wait(_kept: tuple[Tensor, ...] = sent) -> Tensor:
         for work in works:
             work.wait()

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 
@@ -64,6 +65,9 @@ def to_2d(block: Any, layout: Layout) -> None:
         mlp.linear_fc1 = Linear(mlp.linear_fc1, tp, widen, _halves(mlp))
         mlp.linear_fc2 = Linear(mlp.linear_fc2, tp, narrow)
         _share_heads(attention, x.size)
+        if y.size > 1 and isinstance(kinds := block.config.cp_comm_type, list):
+            # At CP 1, Megatron does not hand a layer its own.
+            attention.core_attention.context_kind = kinds[layer.layer_number - 1]
         for name in ("input_layernorm", "pre_mlp_layernorm"):
             _cut_norm(layer, name, y)
         for name in ("self_attn_bda", "mlp_bda"):
@@ -73,8 +77,11 @@ def to_2d(block: Any, layout: Layout) -> None:
 
 def _require_plain(layer: Any) -> None:
     known = {"self_attention": SelfAttention, "mlp": MLP, "cross_attention": IdentityOp}
-    for name, kind in known.items():
-        if not isinstance(found := getattr(layer, name, None), kind):
+    parts = [(name, getattr(layer, name, None), kind) for name, kind in known.items()]
+    if core := getattr(parts[0][1], "core_attention", None):
+        parts.append(("core_attention", core, DotProductAttention))
+    for name, found, kind in parts:
+        if not isinstance(found, kind):
             raise ConfigError(f"--tp-2d does not support {type(found).__name__} as {name}.")
     cut = (
         *("input_layernorm.", "pre_mlp_layernorm.", "mlp.linear_fc1.", "mlp.linear_fc2."),

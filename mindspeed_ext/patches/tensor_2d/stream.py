@@ -33,6 +33,9 @@ def run_block(forward: Callable[..., Tensor], call: BoundArguments, layout: Layo
     if order is not None and given["packed_seq_params"] is None:
         own = order.chunk(tiling.columns)[tp.index // tiling.rows]
         given["rotary_pos_emb"] = _rows(given["rotary_pos_emb"], own)
+        mask = given["attention_mask"]
+        if layout.cp > 1 and mask is not None and mask.shape[-2] == tokens:
+            given["attention_mask"] = mask.index_select(-2, own)
     received = block.input_tensor
     if block.pre_process:
         given["hidden_states"] = tiles.move(_rows(x, order), tp, None, tiling)
@@ -45,8 +48,8 @@ def run_block(forward: Callable[..., Tensor], call: BoundArguments, layout: Layo
     if block.post_process:
         return _rows(tiles.move(x, tp, tiling, None), None if order is None else order.argsort())
     # The next stage reads the sequence length off this shape.
-    x = make_viewless_tensor(x.reshape(tokens, x.shape[1], -1), requires_grad=True, keep_graph=True)
-    return x
+    sent: Tensor = make_viewless_tensor(x.reshape(tokens, x.shape[1], -1), True, keep_graph=True)
+    return sent
 
 
 def _rows(x: Any, index: Tensor | None) -> Any:

@@ -1,5 +1,7 @@
 """Adaptive sizes beside the collectives of real runs. Bytes, since these models fit in 1 MB."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.buffers import SILENT
@@ -30,19 +32,20 @@ def check(ranks, *, exact=(), seen=()):
     assert {name: needed[name] for name in exact} == {name: largest[name] for name in exact}
 
 
-def core_run(job):
+def core_run(job, recorder=None):
     from mindspeed_ext.parity.trainer import Trainer
 
-    recorder, trainer = Recorder(), Trainer(job)
+    recorder, trainer = recorder or Recorder(), Trainer(job)
+    recorder.largest.clear()  # cutting weights both ways gathers each of them once
     trainer.forward_backward(0)
     trainer.optimizer.step()
     return outcome(recorder)
 
 
-def core_job(world_size, model, layout):
+def core_job(world_size, model, layout, **ours):
     shape = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 192, "num_query_groups": 4}
     batch = {"seq_length": 256, "micro_batch_size": 2, "vocab_size": 512}
-    flags = shape | batch | layout | model
+    flags = shape | batch | layout | model | ours
     flags |= {"num_experts": model.get("num_moe_experts"), "num_attention_heads": 8}
     flags |= {"swiglu": True, "group_query_attention": True, "use_distributed_optimizer": True}
     flags |= {"create_attention_mask_in_dataloader": False, "hccl_group_buffer_adaptive": True}
@@ -86,6 +89,58 @@ def test_the_worst_case_of_all_to_all_is_reached(padding):
         model |= {"num_moe_experts": 4}
     job = core_job(4, model, {"expert_model_parallel_size": 2})
     check(run_ranks(core_run, 4, job), exact={"ep"}, seen={"ep_dp"})
+
+
+CP4, TP4 = {"context_parallel_size": 4}, {"tensor_model_parallel_size": 4}
+OVERLAP = {"use_cp_send_recv_overlap": True}
+HYBRID = {"context_parallel_algo": "hybrid_cp_algo", "ulysses_degree_in_cp": 2}
+TWO_D = {"tp_2d": True, "tp_x": 2, "tp_y": 2, "enable_overlap_ag_with_matmul": True}
+#: The layout, our flags, the groups whose size is exact, and the other groups that must be used.
+SPLITS = [
+    (CP4, OVERLAP | {"cp_window_size": 2}, "", "cp cp2 cp_ring_intra cp_ring_intra_overlap"),
+    (CP4, {"context_parallel_algo": "ulysses_cp_algo", "num_query_groups": 2}, "cp", ""),
+    (CP4, {"context_parallel_algo": "kvallgather_cp_algo"}, "cp", ""),
+    (CP4, HYBRID | OVERLAP, "cp_ulysses", "cp_ring cp2"),
+    (
+        CP4 | {"hierarchical_context_parallel_sizes": [2, 2], "cp_comm_type": "a2a+p2p"},
+        {},
+        "hcp",
+        "",
+    ),
+    (
+        TP4,
+        TWO_D | OVERLAP,
+        "tp nd1_dim1 nd1_dim2 ag_x_sd_rcv_overlap",
+        "ag_y_sd_rcv_overlap tp_y_cp tp_y_cp_overlap",
+    ),
+    (
+        TP4,
+        {"use_nd_matmul": True, "nd1_dim1_size": 2, "nd2_dim1_size": 2},
+        "tp nd1_dim1 nd1_dim2 nd2_dim1 nd2_dim2",
+        "",
+    ),
+]
+
+
+def split_runs():
+    from megatron.core import parallel_state
+
+    recorder, outcomes = Recorder(), []
+    for layout, flags, *_ in SPLITS:
+        model = {"num_layers": 1, "num_query_groups": flags.get("num_query_groups", 4)}
+        job = replace(core_job(4, model, layout, **flags, kv_channels=8), microbatches=1)
+        outcomes.append(core_run(job, recorder))
+        recorder.largest = {}
+        parallel_state.destroy_model_parallel()
+    return outcomes
+
+
+@pytest.mark.slow
+def test_context_parallel_and_2d_groups():
+    for (*_, exact, seen), *ranks in zip(
+        SPLITS, *run_ranks(split_runs, 4, timeout=300), strict=True
+    ):
+        check(ranks, exact=exact.split(), seen=seen.split())
 
 
 def loop_run(folder, argv):

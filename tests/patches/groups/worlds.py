@@ -3,6 +3,8 @@
 import inspect
 from contextlib import contextmanager
 
+from mindspeed_ext.hccl.names import MINDSPEED_GROUPS
+
 #: Group names by `group_desc`.
 NAMES = {
     "default_pg": "default_group",
@@ -30,6 +32,7 @@ NAMES = {
     "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "tp_ep_pp",
     "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP": "tp_ep_pp",
     "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "intra_dist_opt_instance",
+    **{name.upper(): name for name in MINDSPEED_GROUPS},
 }
 
 
