@@ -41,6 +41,7 @@ def rebuild():
     dist.all_reduce(total, group=mpu.get_expert_data_parallel_group_gloo())
 
     parallel_state.regenerate_expert_groups(2, 2, "ep-tp-dp-pp")
+    assert settings.get().expert_parallel_order == "ep-tp-dp-pp"
     worlds.assert_groups_follow(Layout(4, tp=2, ep=2, expert_order="ep-tp-dp-pp"))
     return total.item()
 

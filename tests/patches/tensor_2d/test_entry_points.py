@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints.loop import NO_DROPOUT, assert_close, pretrain
+from tests.checkpoints.loop import NO_DROPOUT, assert_close, assert_identical, pretrain
 from tests.dist_train.test_parity import failures
 from tests.training import launch
 
@@ -27,6 +27,14 @@ def test_a_run_goes_from_ordinary_layers_to_2d_and_on_to_nd_matmul(tmp_path, cor
     last = pretrain(tmp_path, corpus, f"{JOB} {ND} --load {second}", 4)
     assert list(last[0].losses) == [3]
     assert_close(last, whole)
+
+
+@launch.needs_script
+def test_the_torch_format_resumes_on_the_same_grid(tmp_path, corpus):
+    flags = f"{JOB} --tensor-model-parallel-size 2 --tp-2d --tp-y 2 --ckpt-format torch"
+    flags += " --attention-dropout 0.1 --hidden-dropout 0.1"
+    whole = pretrain(tmp_path, corpus, f"{flags} --save saved", 2)
+    assert_identical(pretrain(tmp_path, corpus, f"{flags} --load saved --ckpt-step 2", 2), whole)
 
 
 def test_the_sub_models_that_have_tp_are_cut(tmp_path):

@@ -1,6 +1,7 @@
 """Loss, every gradient, the norm and the update equal those of one process."""
 
 import pytest
+import torch
 
 from tests.patches.tensor_2d.jobs import GPT2, failures, nd, two_d
 
@@ -13,6 +14,7 @@ CP2 = {"context_parallel_size": 2}
 PP2 = {"pipeline_model_parallel_size": 2}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
+SHARDED |= {"overlap_param_gather": True}
 
 
 @pytest.mark.lane
@@ -38,6 +40,16 @@ def test_four_ranks_at_the_extremes():
         "nd cp": nd(2, 2, 1, world_size=4, layout=CP2 | {"sequence_parallel": True}),
     }
     assert failures(jobs) == {}
+
+
+@pytest.mark.slow
+def test_bf16_stays_within_its_rounding():
+    half = {"bf16": True, "params_dtype": torch.bfloat16}
+    jobs = {
+        "rms": two_d(1, 2, flags=SUMS, model=half | {"fp32_residual_connection": True}, steps=1),
+        "layer": two_d(1, 2, flags=GATHERS, model=half | GPT2, steps=1),
+    }
+    assert failures(jobs, tolerance=0.05) == {}
 
 
 @pytest.mark.slow
