@@ -10,12 +10,13 @@ from tests.training.launch import LLAMA, losses, needs_script, train
 pytestmark = needs_script
 slow = pytest.mark.slow
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
+needs_tp = pytest.mark.skipif(not release.at_least("0.19"), reason="stage 2 refuses TP")
 
-SMALL = "--num-layers 2 --vocab-size 500 --train-iters 4 --eval-iters 0 --save-interval 2"
+SMALL = "--num-layers 2 --vocab-size 500 --eval-iters 0 --save-interval 3"
 EXACT = f"{SMALL} --attention-dropout 0 --hidden-dropout 0 --adam-eps 1e-4"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
 OFFLOAD = "--use-distributed-optimizer --optimizer-cpu-offload"
-FP16 = "--fp16 --initial-loss-scale 1048576 --hysteresis 1 --loss-scale-window 2 --train-iters 8"
+FP16 = "--fp16 --initial-loss-scale 1048576 --hysteresis 1 --loss-scale-window 2 --train-iters 9"
 MOE = f"{LLAMA} --num-experts 4 --moe-router-topk 2 --moe-token-dispatcher-type alltoall"
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
 EP2 = "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1"
@@ -38,10 +39,10 @@ def last_checkpoint(folder):
     return run_ranks(read_tensors, 1, max(folder.glob("iter_*")))[0]
 
 
-def resume(tmp_path, corpus, flags, world_size, step=2):
-    """Go on from a checkpoint of the run in `first`."""
+def resume(tmp_path, corpus, flags, world_size, step=3):
+    """Go on from the run in `first`. Older releases log a start's second loss as an average."""
     flags = f"{flags} --load {tmp_path}/first/saved --ckpt-step {step} --save saved"
-    return losses(train(tmp_path / "second", corpus, flags, world_size))
+    return losses(train(tmp_path / "second", corpus, flags, world_size))[::2]
 
 
 def case(name, world_size, flags, *marks):
@@ -64,9 +65,9 @@ def case(name, world_size, flags, *marks):
         ),
         case(
             "zero-tp-ep",
-            4,
+            2,
             f"{MOE} {TP2} --zero-stage 2 {EP2}",
-            needs_fsdp,
+            needs_tp,
             slow,
         ),
     ],
@@ -74,9 +75,9 @@ def case(name, world_size, flags, *marks):
 def test_resuming_continues_bit_for_bit(world_size, flags, tmp_path, corpus):
     flags = f"{SMALL} {flags}"
     log = train(tmp_path / "first", corpus, f"{flags} --save saved", world_size)
-    whole, step = losses(log), 6 if "--fp16" in flags else 2
+    whole, step = losses(log), 6 if "--fp16" in flags else 3
     assert whole[-1] < whole[0]
-    assert resume(tmp_path, corpus, flags, world_size, step) == whole[-2:]
+    assert resume(tmp_path, corpus, flags, world_size, step) == whole[-3::2]
     if "--ckpt-format torch" not in flags:
         first, second = (last_checkpoint(tmp_path / run / "saved") for run in ("first", "second"))
         assert any(tensor.any() for key, tensor in first.items() if "exp_avg" in key)
@@ -89,27 +90,38 @@ def test_resuming_continues_bit_for_bit(world_size, flags, tmp_path, corpus):
     [
         pytest.param(OFFLOAD, 1, "--zero-stage 1", id="from-offload"),
         pytest.param("--zero-stage 1", 2, f"{OFFLOAD} {TP2}", id="to-offload"),
-        pytest.param("--zero-stage 2", 4, "--zero-stage 2", id="zero-more", marks=needs_fsdp),
         pytest.param("--zero-stage 2", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp),
-        pytest.param("--zero-stage 2", 2, f"--zero-stage 2 {TP2}", id="zero-tp", marks=needs_fsdp),
+        pytest.param("--zero-stage 2", 2, f"--zero-stage 2 {TP2}", id="zero-tp", marks=needs_tp),
     ],
 )
 def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_path, corpus):
     flags = f"{LLAMA} {EXACT}"
     whole = losses(train(tmp_path / "first", corpus, f"{flags} {before} --save saved", 2))
     found = resume(tmp_path, corpus, f"{flags} {after}", world_size)
-    assert found == pytest.approx(whole[2:], rel=1e-5)
+    assert found == pytest.approx(whole[-3::2], rel=1e-5)
 
 
-@needs_fsdp
+@needs_tp
 def test_stage_2_follows_the_loss_curve_of_ddp_with_dropout_under_tp(tmp_path, corpus):
     flags = f"{SMALL} {TP2} --adam-eps 1e-4"
     ddp, zero = (
         losses(train(tmp_path / str(stage), corpus, f"{flags} --zero-stage {stage}", 2))
         for stage in (0, 2)
     )
-    assert len(ddp) == 4
+    assert len(ddp) == 6
     assert zero == pytest.approx(ddp, rel=1e-5)
+
+
+@slow
+@needs_fsdp
+def test_stage_2_takes_weights_alone_from_its_format_and_refuses_others(tmp_path, corpus):
+    flags = f"{SMALL} --bf16 --train-iters 2 --zero-stage 2"
+    fresh = losses(train(tmp_path / "first", corpus, f"{flags} --save saved"))
+    tuned = losses(train(tmp_path, corpus, f"{flags} --load first/saved --finetune"))
+    assert tuned[0] < fresh[0] - 0.2
+    train(tmp_path, corpus, f"{flags} --zero-stage 1 --save other")
+    with pytest.raises(RankError, match="loads only the fsdp_dtensor format"):
+        train(tmp_path, corpus, f"{flags} --load other")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -42,6 +43,20 @@ def restore_loss_scale(original: Call, self: Any, state_dict: dict[str, Any]) ->
 )
 def already_main(original: Call, *args: Any, **kwargs: Any) -> None:
     """Between passes, the model's parameters are the optimizer's own."""
+
+
+@PATCHES.wrap(
+    "megatron.training.checkpointing._get_checkpoint_format",
+    reason="It would go on to load another format into FSDP's shards, and fail obscurely.",
+)
+def refuse_other_formats(original: Call, name: str, *args: Any, **kwargs: Any) -> str:
+    found: str = original(name, *args, **kwargs)
+    if found in ("torch", "torch_dist"):
+        raise ConfigError(
+            f"--zero-stage 2 loads only the fsdp_dtensor format, and {name} is in {found}. "
+            "Go on from it with --zero-stage 1."
+        )
+    return found
 
 
 _HALVED = "Checkpoints name weights through the wrapper that only half-precision models have."

@@ -59,7 +59,13 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
         for name, only in _ONLY.items()
         if values.get(name) not in (None, only)
     ]
-    if values.get("quick_geglu") and values.get("tensor_model_parallel_size", 1) > 1:
+    splits = (
+        values.get(f"{kind}_parallel_size") or 1 for kind in ("tensor_model", "expert_tensor")
+    )
+    has_tp = max(splits) > 1
+    if has_tp and not release.at_least("0.19"):
+        refused.append("TP before megatron-core 0.19")  # FSDP knew only Transformer Engine's split
+    if has_tp and values.get("quick_geglu"):
         refused.append("--quick-geglu under TP")  # checkpoints would mix the gates with the rest
     if refused:
         raise ConfigError(f"--zero-stage 2 cannot be combined with {', '.join(refused)}")

@@ -15,6 +15,7 @@ TIED = {"share_embeddings_and_output_weights": True, "position_embedding_type": 
 CP = {"context_parallel_size": 2}
 UNCLIPPED = {"clip_grad": 1e9}
 SMALL = Job(2, model={"num_layers": 1})
+_built = []
 
 
 def job(**fields):
@@ -22,12 +23,27 @@ def job(**fields):
 
 
 def trainer(job):
+    """Jobs with the degrees of the one before keep its groups: each costs gloo a busy thread."""
     from megatron.core import parallel_state
 
+    from mindspeed_ext.parity import model
     from mindspeed_ext.parity.trainer import Trainer
 
-    parallel_state.destroy_model_parallel()
-    return Trainer(job)
+    class Reusing(Trainer):
+        def build(self):
+            degrees = {
+                name: size
+                for name, size in (job.layout | job.ddp).items()
+                if "parallel_size" in name or "instances" in name
+            }
+            if _built[-1:] == [degrees]:
+                config = model.transformer_config(job)
+                return config, model.build_chunks(job, config)
+            parallel_state.destroy_model_parallel()
+            _built.append(degrees)
+            return super().build()
+
+    return Reusing(job)
 
 
 def train(job):

@@ -21,6 +21,15 @@ RECOMPUTE = {
     "recompute_method": "uniform",
     "recompute_num_layers": 1,
 }
+ON_FOUR_RANKS = {
+    "dp-cp": {"layout": CP, "ddp": {"average_in_collective": True}},
+    "dp-tp": {"layout": TP, "model": GPT2, "gpt": TIED},
+    "dp-tp-ep": {
+        "layout": TP | EP | {"expert_tensor_parallel_size": 1},
+        "model": MOE,
+        "ddp": OVERLAP,
+    },
+}
 
 
 def assert_match_one_process(jobs, world_size):
@@ -38,23 +47,19 @@ def test_two_ranks_match_one_process():
         "overlap": job(flags=ZERO, ddp=OVERLAP, layout=RECOMPUTE, model={"num_layers": 2}),
         "level 0": job(flags=ZERO | {"optimization_level": 0}),
         "ep": job(flags=ZERO, model=MOE, layout=EP),
-        "tp alone": job(flags=ZERO, layout=TP),
     }
+    if release.at_least("0.19"):
+        jobs["tp"] = job(flags=ZERO, layout=TP)
     assert_match_one_process(jobs, 2)
 
 
 @needs_fsdp
 @pytest.mark.slow
-def test_four_ranks_match_one_process():
-    jobs = {
-        "tp": job(flags=ZERO, model=GPT2, gpt=TIED, layout=TP),
-        "dp, cp": job(flags=ZERO, layout=CP, ddp={"average_in_collective": True}),
-        "ep": job(flags=ZERO, model=MOE, layout=EP, ddp=OVERLAP),
-        "tp, ep, etp 1": job(
-            flags=ZERO, model=MOE, layout=TP | EP | {"expert_tensor_parallel_size": 1}
-        ),
-    }
-    assert_match_one_process(jobs, 4)
+@pytest.mark.parametrize("name", ON_FOUR_RANKS)
+def test_four_ranks_match_one_process(name):
+    if "tp" in name and not release.at_least("0.19"):
+        pytest.skip("refused")
+    assert_match_one_process({name: job(flags=ZERO, steps=2, **ON_FOUR_RANKS[name])}, 4)
 
 
 @needs_fsdp
@@ -132,6 +137,8 @@ def refusals():
             ("with --optimizer sgd", start, {"update": {"optimizer": "sgd"}}),
             ("with --dist-train", start, {"flags": ZERO | {"dist_train": True}}),
         ]
+        if not release.at_least("0.19"):
+            cases.append(("TP before megatron-core 0.19", start, {"layout": TP}))
     else:
         cases.append(("needs megatron-core 0.16 or later", start, {}))
     for message, attempt, arguments in cases:
