@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from typing import Any
 
-from mindspeed_ext import device
+from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.imports import usable
 
@@ -114,7 +114,9 @@ def choose_kernels(args: Namespace) -> dict[str, Any]:
     }
     if device.current().name != "cuda":
         changes.update(_profiler_changes(args))
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # does nothing here; Megatron asserts it
+        # It does nothing here, but Megatron asserts that it is 1, or under FSDP that it is not.
+        stage = getattr(args, "zero_stage", getattr(settings.get(), "zero_stage", 0))
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if stage == 2 else "1"
     vars(args).update(changes)
     return changes
 

@@ -1,12 +1,10 @@
 """What `--zero-stage` means in Megatron's arguments, and what it cannot be combined with."""
 
 import importlib.util
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from mindspeed_ext import device
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 
@@ -83,5 +81,3 @@ def choose_fsdp(args: Namespace) -> None:
     ) and not args.grad_reduce_in_bf16
     if in_fp32 and getattr(args, "megatron_fsdp_main_grads_dtype", None) == "auto":
         args.megatron_fsdp_main_grads_dtype = "fp32"  # as DDP accumulates them
-    if device.current().name != "cuda":
-        os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # FSDP asserts that it is not 1
