@@ -11,6 +11,7 @@ COMMANDS = {
     "demo": "train a small MoE GPT on two ranks",
     "doctor": "check the device, the versions, the environment and the patches",
     "plan": "show a job's process groups, HCCL options and buffer memory",
+    "verify": "train a tiny model under a job's layout, and compare it with one process",
 }
 
 

@@ -1,0 +1,77 @@
+"""The parity run for a `--dist-train` config, shrunk if need be."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
+from mindspeed_ext.dist_train.placement import Placement
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parity.job import MultimodalJob
+from mindspeed_ext.verify import shrink, tiny
+from mindspeed_ext.verify.flags import Values
+from mindspeed_ext.verify.shrink import MOST_RANKS
+
+#: The keys of an entry that decide where and when it runs.
+_PLACING = (
+    *("name", "world_size", *DEGREES),
+    *("forward_only", "main_dp", "inputs", "shares", "span", "run_ahead"),
+)
+
+
+def prepare(
+    config: Config, values: Values, ours: list[str], folder: Path
+) -> tuple[MultimodalJob, list[str]]:
+    """The job, whose config is written into `folder`, and what shrinking changed."""
+    small, values, changes = _shrunk(config, values)
+    path = folder / "sub-models.json"
+    path.write_text(json.dumps({"model_config": list(map(_entry, small.models))}))
+    layouts = list(Placement.of(small, small.ranks(small.last).stop, values).layouts.values())
+    fields = tiny.job_fields(values | small.last.args, layouts)
+    # One microbatch of the GPT, over all its replicas, divides among every sub-model's replicas.
+    replicas = math.lcm(*(layout.dp for layout in layouts))
+    fields["micro_batch_size"] = max(2, replicas // layouts[-1].dp)
+    fields["microbatches"] *= math.lcm(*(model.span or 1 for model in small.models))
+    flags = {name: values[name] for name in ours}
+    flags |= {"dist_train_config": str(path), "mm_model": None}
+    return MultimodalJob.for_config(str(path), flags=flags, **fields), changes
+
+
+def _entry(model: SubModel) -> dict[str, Any]:
+    entry = {key: getattr(model, key) for key in _PLACING}
+    return {key: value for key, value in entry.items() if value or key == "inputs"}
+
+
+def _own(model: SubModel, values: Values) -> Values:
+    return values | model.degrees | {"world_size": model.world_size}
+
+
+def _shrunk(config: Config, values: Values) -> tuple[Config, Values, list[str]]:
+    """Take ranks from the largest sub-model until all fit."""
+    if config.ranks(config.last).stop <= MOST_RANKS:
+        return config, values, []
+    if len(config.hosts) > MOST_RANKS:
+        raise ConfigError(f"{len(config.hosts)} sub-models do not fit {MOST_RANKS} ranks.")
+    # The flags that cut TP and CP further are job-wide, and shrink with the last sub-model.
+    last = shrink.shrink(_own(config.last, values), always=True)
+    small = {
+        model.name: shrink.shrink(_own(model, last), always=True) for model in config.hosts[:-1]
+    } | {config.last.name: last}
+    while sum(own["world_size"] for own in small.values()) > MOST_RANKS:
+        name = max(small, key=lambda name: small[name]["world_size"])
+        small[name] = shrink.shrink(small[name], small[name]["world_size"] - 1)
+    last = small[config.last.name]
+    for guest in (model for model in config.models if model.shares):
+        size = small[str(guest.shares)]["world_size"]
+        small[guest.name] = shrink.shrink(_own(guest, last), size, always=True)
+        small[guest.name]["world_size"] = size
+    models, changes = [], []
+    for model in config.models:
+        own = small[model.name]
+        sizes = {key: own[key] for key in ("world_size", *DEGREES)}
+        models.append(replace(model, **sizes, span=model.span and min(model.span, 2)))
+        before = _own(model, values if model is config.last else own)
+        changes += [f"{model.name}: {change}" for change in shrink.changes(before, own)]
+    return Config(config.path, tuple(models)), last, changes

@@ -1,0 +1,137 @@
+"""The smallest model of a job's kind that its layout can hold."""
+
+import math
+from typing import Any
+
+import torch
+
+from mindspeed_ext.parallel import flags as layout_flags
+from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.parity import Job
+from mindspeed_ext.verify.flags import CARRIED, ENDS, Values
+
+_INSTANCES = "num_distributed_optimizer_instances"
+
+
+def job_fields(values: Values, layouts: list[Layout]) -> Values:
+    """The fields of a `parity.Job` that all of `layouts` can run, without their own degrees."""
+    job: Values = {
+        part: {name: values[name] for name in names if values[name] is not None}
+        for part, names in CARRIED.items()
+    }
+    # A multiple of every number of ranks that share a head, a sequence or a matrix.
+    unit = math.lcm(*(n for layout in layouts for n in (layout.tp * layout.cp, layout.etp)))
+    job["model"] |= _dense(values, unit, layouts[-1].tp) | _experts(values, unit, layouts[-1].ep)
+    job["model"]["num_layers"] = max(2, math.lcm(*(layout.pp for layout in layouts)))
+    if values["use_rotary_position_embeddings"]:
+        job["gpt"]["position_embedding_type"] = "rope"
+    job["gpt"]["share_embeddings_and_output_weights"] = not values[
+        "untie_embeddings_and_output_weights"
+    ]
+    if values["recompute_activations"]:
+        job["layout"]["recompute_granularity"] = "selective"
+    if values["recompute_num_layers"]:
+        job["layout"]["recompute_num_layers"] = 1
+    if kinds := values["cp_comm_type"]:
+        layers = job["model"]["num_layers"]
+        job["layout"]["cp_comm_type"] = kinds[0] if len(kinds) == 1 else _cycle(kinds, layers)
+    if values["overlap_grad_reduce"]:
+        job["ddp"]["bucket_size"] = 4000  # several buckets, as in a real model
+    return job | {
+        "order": layouts[-1].order,
+        "microbatches": layouts[-1].dp * max(2, layouts[-1].pp),
+        "seq_length": math.lcm(16, 2 * unit),
+        "vocab_size": math.lcm(96, unit),
+    }
+
+
+def gpt_job_fields(values: Values) -> Values:
+    """The fields of the `parity.Job` for one model on all ranks."""
+    layout = layout_flags.layout_from(values, values["world_size"])
+    job = job_fields(values, [layout]) | {"world_size": layout.world_size}
+    degrees = [name for name in layout_flags.SIZES if _INSTANCES not in name]
+    for name in (*degrees, "hierarchical_context_parallel_sizes"):
+        if values[name] is not None:
+            job["layout"][name] = values[name]
+    if layout.tp == 1:
+        job["layout"] |= {"sequence_parallel": False, "distribute_saved_activations": False}
+    if values[_INSTANCES]:
+        job["ddp"][_INSTANCES] = values[_INSTANCES]
+    if layout.pp > 1:
+        layers, stages = _pipeline(values, layout.pp)
+        job["model"]["num_layers"] = layers
+        job["layout"] |= stages
+        if isinstance(kinds := job["layout"].get("cp_comm_type"), list):
+            job["layout"]["cp_comm_type"] = _cycle(kinds, layers)
+    else:
+        job["layout"] |= dict.fromkeys(ENDS, False)
+    return job
+
+
+def _cycle(kinds: list[str], layers: int) -> list[str]:
+    distinct = list(dict.fromkeys(kinds))
+    return [distinct[layer % len(distinct)] for layer in range(layers)]
+
+
+def _squared_relu(x: torch.Tensor) -> torch.Tensor:
+    return torch.relu(x).square()
+
+
+def _dense(values: Values, unit: int, tp: int) -> Values:
+    heads = max(4, 2 * unit)
+    groups = values["num_query_groups"] or 1
+    groups = groups if groups < tp else heads // 2  # fewer than TP take another path in Megatron
+    activation: Any = torch.nn.functional.silu if values["swiglu"] else torch.nn.functional.gelu
+    fields = {
+        "hidden_size": math.lcm(32, unit),
+        "ffn_hidden_size": math.lcm(48, unit),
+        "num_attention_heads": heads,
+        "num_query_groups": groups if values["group_query_attention"] else heads,
+        "gated_linear_unit": bool(values["swiglu"]),
+        "activation_func": _squared_relu if values["squared_relu"] else activation,
+        "add_bias_linear": not values["disable_bias_linear"],
+    }
+    return fields | ({"window_size": (5, 0)} if values["window_size"] else {})
+
+
+def _experts(values: Values, unit: int, ep: int) -> Values:
+    if not values["num_experts"]:
+        return {}
+    fields: Values = {
+        "num_moe_experts": max(4, 2 * ep),
+        "moe_router_topk": min(2, values["moe_router_topk"] or 2),
+        "moe_layer_freq": 1 if values["moe_layer_freq"] in (None, "1") else 2,
+    }
+    if values["moe_router_group_topk"]:
+        fields |= {"moe_router_num_groups": 2, "moe_router_group_topk": 1}
+    if values["moe_shared_expert_intermediate_size"]:
+        fields["moe_shared_expert_intermediate_size"] = math.lcm(32, unit)
+    return fields
+
+
+def _pipeline(values: Values, pp: int) -> tuple[int, Values]:
+    """The number of layers, and the fields that deal them out to the stages."""
+    virtual = values["num_layers_per_virtual_pipeline_stage"] or (
+        (values["num_virtual_stages_per_pipeline_rank"] or 1) > 1
+    )
+    chunks = 2 if virtual else 1
+    fields: Values = {}
+    if virtual:
+        overlap = not values["no_overlap_p2p_communication"]
+        fields = {"overlap_p2p_comm": overlap, "batch_p2p_comm": not overlap}
+        fields["virtual_pipeline_model_parallel_size"] = chunks
+    short = [end for end in ("first", "last") if values[f"decoder_{end}_pipeline_num_layers"]]
+    if short:
+        fields |= {f"num_layers_in_{end}_pipeline_stage": chunks for end in short}
+        return chunks * (2 * pp - len(short)), fields
+    ends = sum(bool(values[name]) for name in ENDS)
+    return (2 * chunks * pp - ends if ends else chunks * pp), fields
+
+
+def describe(job: Job) -> str:
+    model = job.model
+    experts = f", {model['num_moe_experts']} experts" if "num_moe_experts" in model else ""
+    return (
+        f"Training {model['num_layers']} layers of hidden size {model['hidden_size']}{experts} for "
+        f"{job.steps} steps, in fp32, without dropout, auxiliary loss or token dropping."
+    )

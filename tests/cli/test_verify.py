@@ -1,0 +1,124 @@
+"""`mindspeed-ext verify`, from the flags of real launch lines."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mindspeed_ext.cli import main
+from tests.dist_train import configs
+from tests.training.launch import BASE, LLAMA
+
+lane, slow = pytest.mark.lane, pytest.mark.slow
+MOE = "--num-experts 64 --moe-router-topk 6 --moe-shared-expert-intermediate-size 2048"
+
+PLANTED = """
+from mindspeed_ext.features import Feature
+
+def halve_one_gradient(original, models, *args, **kwargs):
+    from megatron.core import parallel_state
+    original(models, *args, **kwargs)
+    weight = models[0].module.decoder.layers[1].mlp.linear_fc2.weight
+    weight.main_grad /= parallel_state.get_data_parallel_world_size()
+
+class Planted(Feature):
+    name = "planted"
+
+    def register_patches(self, patch_manager, args):
+        target = "megatron.core.distributed.finalize_model_grads"
+        patch_manager.register_patch(target, halve_one_gradient, mode="wrap", reason="A bug.")
+"""
+
+
+def verify(capsys, line):
+    code = main(["verify", *line.split()])
+    captured = capsys.readouterr()
+    return code, captured.out + captured.err
+
+
+@lane
+def test_a_pasted_launch_line_is_verified(capsys):
+    line = (
+        f"--world-size 2 {BASE} {LLAMA} --tensor-model-parallel-size 2 --sequence-parallel --bf16"
+    )
+    code, out = verify(capsys, line)
+    assert code == 0, out
+    assert "dense tp 2 x" in out and "The layout matches." in out
+    assert all(f"\n  {kind} " in out for kind in ("loss", "gradients", "norm", "weights"))
+    assert "Not part of the check:" in out and "--bf16" in out and "--swiglu" not in out
+
+
+@pytest.mark.parametrize(
+    ("line", "shrunk"),
+    [
+        pytest.param(
+            f"512 {LLAMA} {MOE} --tensor-model-parallel-size 4 --sequence-parallel --qk-layernorm "
+            "--expert-model-parallel-size 32 --expert-tensor-parallel-size 1 --moe-layer-freq 2 "
+            "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
+            "world-size 512 -> 4, DP 128 -> 2, tensor-model-parallel-size 4 -> 2",
+            id="moe",
+        ),
+        pytest.param(
+            "64 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 4 "
+            "--context-parallel-size 32 --context-parallel-algo hybrid_cp_algo "
+            "--ulysses-degree-in-cp 8 --calculate-per-token-loss --recompute-activations",
+            "context-parallel-size 32 -> 4",
+            id="hybrid-cp",
+            marks=slow,
+        ),
+        pytest.param(
+            "32 --tensor-model-parallel-size 16 --tp-2d --tp-x 8 --tp-y 2 "
+            "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 3",
+            "tp-x 8 -> 2",
+            id="tp-2d",
+            marks=slow,
+        ),
+    ],
+)
+def test_a_large_job_is_shrunk_and_told_how(capsys, line, shrunk):
+    code, out = verify(capsys, f"--world-size {line}")
+    assert code == 0, out
+    assert shrunk in out
+
+
+def test_sub_models_are_shrunk_and_verified(capsys, tmp_path):
+    path = configs.write(tmp_path, "vit:24 gpt:8,tp8")
+    code, out = verify(capsys, f"--world-size 32 --dist-train --dist-train-config {path} {LLAMA}")
+    assert code == 0, out
+    assert "vit: world-size 24 -> 2" in out and "2 sub-models on 4 ranks" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("6 --tensor-model-parallel-size 4", "world size 6"),
+        ("64 --pipeline-model-parallel-size 8 --num-layers 30", "--num-layers 30"),
+        ("64 --tensor-model-parallel-size 8 --num-attention-heads 12", "--num-attention-heads 12"),
+        ("64 --micro-batch-size 2 --global-batch-size 64", "--global-batch-size 64"),
+        ("2 --multi-latent-attention", "no tiny model for --multi-latent-attention"),
+        ("2 $MODEL_ARGS", "$MODEL_ARGS was not expanded"),
+        ("2 --recompute-granularity full", "Megatron refuses this job"),
+        ("2 --zero-stage 2 --pipeline-model-parallel-size 2", "--zero-stage 2"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(capsys, line, cause):
+    code, out = verify(capsys, f"--world-size {line}")
+    assert (code, cause in out) == (2, True), out
+
+
+def test_a_planted_scaling_bug_is_caught_and_named(tmp_path):
+    (tmp_path / "planted.py").write_text(PLANTED)
+    (info := tmp_path / "planted-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: planted\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[mindspeed_ext.features]\nplanted = planted:Planted\n")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, "-m", "mindspeed_ext", "verify", "--world-size", "2"],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1, result.stderr
+    mismatch = result.stdout.splitlines()[-1]
+    assert mismatch.startswith("MISMATCH") and "mlp.linear_fc2.weight[1]" in mismatch
