@@ -15,14 +15,15 @@ TORCH_NPU := $(if $(filter Linux,$(shell uname)),$(word 3,$(STACK)))
 VENV := .venv$(if $(filter-out 0.21.0,$(MEGATRON)),-$(MEGATRON))
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(VENV)
 READY := $(VENV)/.ready
-TEST_READY := $(READY) $(if $(TORCH_NPU),$(VENV)/torch_npu_wheel/.ready)
+TEST_READY := $(READY) $(if $(TORCH_NPU),$(VENV)/torch_npu_wheel/.ready) $(VENV)/.hf-ready \
+	$(if $(filter 0.16.1,$(MEGATRON)),$(VENV)/verl_packages/.ready)
 PYTEST := $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-dist-train test test-slow test-lane lint setup
+.PHONY: demo demo-dist-train test test-slow test-lane lint docs setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
@@ -44,6 +45,9 @@ lint: $(READY)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+docs: $(TEST_READY)
+	$(VENV)/bin/python -m tests.docs.tables
+
 setup: $(TEST_READY)
 
 .venv-uv/bin/uv:
@@ -55,6 +59,15 @@ $(READY): requirements/dev.txt pyproject.toml | $(filter .venv-uv/%,$(UV))
 	PYENV_VERSION=$(PYTHON) $(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	$(INSTALL) -r requirements/dev.txt torch==$(TORCH)
 	$(INSTALL) --no-deps megatron-core==$(MEGATRON) --editable .
+	touch $@
+
+$(VENV)/.hf-ready: requirements/hf.txt | $(READY)
+	$(INSTALL) -r requirements/dev.txt -r requirements/hf.txt torch==$(TORCH)
+	touch $@
+
+# On the one release that verl's mbridge imports on, and apart from the other packages.
+$(VENV)/verl_packages/.ready: requirements/verl.txt | $(READY)
+	$(INSTALL) --no-deps --target $(@D) -r requirements/verl.txt
 	touch $@
 
 # Outside site-packages, where it would claim the device and, without CANN, break `import torch`.
