@@ -64,3 +64,21 @@ def yarn_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
     call = bind(original, args, kwargs)
     call.arguments["use_cpu_initialization"] = True
     original(*call.args, **call.kwargs)
+
+
+@PATCHES.replace("torch.cuda.mem_get_info", reason="verl logs free and total memory.")
+def free_and_total(device: Any = None) -> tuple[int, int]:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
+
+
+@PATCHES.wrap(
+    "torch._C._nn._parse_to",
+    reason="verl moves a TensorDict to a device's number, which means an accelerator.",
+)
+def number_as_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is int:
+        args = ("cpu", *args[1:])
+    return original(*args, **kwargs)
