@@ -86,7 +86,7 @@ class BesideRunner(FeatureRunner):
         served = {name: value for name, value in given.items() if name in _SERVED}
         args = self._seen(given | parsed | self.given(served))
         self.validate(args)
-        theirs = {name: value for name, value in given.items() if not self._only_ours(name)}
+        theirs = {n: given[n] for n in given if n not in _SERVED and not self._only_ours(n)}
         with self.patch_manager.lifted():  # its repatch would overwrite ours
             mindspeed.repatch(theirs)
         self._theirs |= theirs

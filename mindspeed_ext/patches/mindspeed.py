@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import PatchSet, targets
 
 PATCHES = PatchSet()
 ADAPTOR = "mindspeed.megatron_adaptor"
@@ -26,7 +26,12 @@ def is_loaded() -> bool:
 
 
 def repatch(mapping: dict[str, Any]) -> None:
+    from megatron.core import parallel_state
+
+    before = parallel_state.get_nccl_options
     sys.modules[ADAPTOR].repatch(mapping)
+    # Modules that imported the name keep the old function, and their groups would miss our options.
+    targets.rebind([(before, parallel_state.get_nccl_options)], targets.modules_since(None))
 
 
 def is_megatrons(name: str) -> bool:
