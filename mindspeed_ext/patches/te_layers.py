@@ -10,7 +10,9 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.moe.experts import SequentialMLP
 
+from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
+from mindspeed_ext.patches.groups import state
 
 if release.at_least("0.21"):
     from megatron.core.ops.norm import torch_norm
@@ -39,6 +41,11 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
     """A norm and then the linear layer, with `layer_norm_weight` and `layer_norm_bias`."""
 
     def __init__(self, input_size: int, *args: Any, config: Any, **kwargs: Any) -> None:
+        if (layout := state.layout()) and (layout.tensor.xy or layout.tensor.nd):
+            raise ConfigError(
+                "--tp-2d and --use-nd-matmul need Megatron's local layer spec, "
+                "not Transformer Engine's."
+            )
         super().__init__(input_size, *args, config=config, **kwargs)
         norm = torch_norm.WrappedTorchNorm(config, input_size, config.layernorm_epsilon)
         vars(self)["norm"] = norm.to(self.weight.device, config.params_dtype)
@@ -80,6 +87,6 @@ class GroupedMLP(SequentialMLP):
         self.linear_fc1.forward()
         self.linear_fc2.forward()
         local = re.compile(r"local_experts\.(\d+)\.(linear_fc\d\.(?:weight|bias))")
-        state = super().sharded_state_dict(prefix, *args, **kwargs)
-        found = ((local.fullmatch(name, len(prefix)), shard) for name, shard in state.items())
+        shards = super().sharded_state_dict(prefix, *args, **kwargs)
+        found = ((local.fullmatch(name, len(prefix)), shard) for name, shard in shards.items())
         return {f"{prefix}{match[2]}{match[1]}": shard for match, shard in found if match}

@@ -9,7 +9,8 @@ import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity import Job
-from tests.ranks import parity_report, run_ranks
+from mindspeed_ext.patches import release
+from tests.ranks import RankError, parity_report, run_ranks
 
 pytestmark = pytest.mark.lane
 
@@ -149,3 +150,15 @@ def check_layer_spec():
 
 def test_a_transformer_engine_layer_spec_builds_and_loads():
     run_ranks(check_layer_spec, 1)
+
+
+@pytest.mark.slow
+def test_transformer_engine_specs_under_zero_2_and_2d_tp():
+    model = {"num_moe_experts": 2, "moe_layer_freq": 2}
+    job = Job(2, model, layout={"moe_grouped_gemm": True}, steps=2)
+    if release.at_least("0.16"):
+        sharded = dataclasses.replace(job, flags={"zero_stage": 2})
+        assert not parity_report(sharded, train=train_on_te_specs).failures()
+    tiled = Job(2, layout={"tensor_model_parallel_size": 2}, flags={"tp_2d": True, "tp_x": 2})
+    with pytest.raises(RankError, match="need Megatron's local layer spec"):
+        run_ranks(train_on_te_specs, 2, tiled)
