@@ -115,7 +115,7 @@ def choose_kernels(args: Namespace) -> dict[str, Any]:
     if device.current().name != "cuda":
         changes.update(_profiler_changes(args))
         # It does nothing here, but Megatron asserts that it is 1, or under FSDP that it is not.
-        stage = getattr(args, "zero_stage", getattr(settings.get(), "zero_stage", 0))
+        stage = vars(args).get("zero_stage", getattr(settings.get(), "zero_stage", 0))
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if stage == 2 else "1"
     vars(args).update(changes)
     return changes
