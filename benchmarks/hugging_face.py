@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from mindspeed_ext.hf.source import folder_of
 from mindspeed_ext.local_ranks import run_ranks
 
-LAYOUTS = {"one rank": (1, 1), "PP2": (1, 2), "TP3": (3, 1)}
+LAYOUTS = {"TP1": (1, 1), "PP2": (1, 2), "TP3": (3, 1)}
 
 
 def milliseconds(step, repeats, scratch):
@@ -120,27 +120,29 @@ def peers(folder, repeats, scratch):
     return [[milliseconds(step, repeats, scratch) for step in steps] for steps in (theirs, limits)]
 
 
+def show(name, times):
+    print(f"| {name} |", *(f"{t:.0f} |" if t else "|" for t in times), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["TP1"])
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        shared = folder_of(args.model, weights=True), args.repeats, Path(scratch)
-        sides = {"ours": ours, "mbridge": bridge} if find_spec("mbridge") else {"ours": ours}
-        rows = {
-            f"{side}, {name}": run_ranks(measure, tp * pp, *shared, tp, pp)[0]
-            for name, (tp, pp) in LAYOUTS.items()
-            for side, measure in sides.items()
-            if side == "ours" or pp == 1  # mbridge cannot load tied embeddings under PP
-        }
-        theirs, rows["plain copies, one thread"] = run_ranks(peers, 1, *shared)[0]
-    rows["transformers"] = [*theirs, None]
     print("| ms | build and load | load into a model | save and flush | `export_weights` |")
     print("|---|--:|--:|--:|--:|")
-    for name, times in rows.items():
-        print(f"| {name} |", *(f"{t:.0f} |" if t else "|" for t in times))
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = folder_of(args.model, weights=True), args.repeats, Path(scratch)
+        for name in args.layouts:
+            tp, pp = LAYOUTS[name]
+            show(f"ours, {name}", run_ranks(ours, tp * pp, *shared, tp, pp)[0])
+            if find_spec("mbridge") and pp == 1:  # it cannot load tied embeddings under PP
+                show(f"mbridge, {name}", run_ranks(bridge, tp * pp, *shared, tp, pp)[0])
+        theirs, limits = run_ranks(peers, 1, *shared)[0]
+    show("transformers", [*theirs, None])
+    show("plain copies, one thread", limits)
 
 
 if __name__ == "__main__":
