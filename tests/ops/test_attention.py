@@ -160,3 +160,15 @@ def test_hidden_keys_are_skipped(causal, window, documents, most):
         for block in blocks.cut([segment], mask, 1, 1, 1, torch.device("cpu"))
     )
     assert 0 < visited <= most * size * size
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_many_keys_take_torchs_kernel_in_full_precision(autocast):
+    def op(*qkv):
+        with torch.autocast("cpu", enabled=autocast):
+            return ops.attention(*qkv, scale=0.3)
+
+    inputs = randn(5, 2, 4, 8), randn(2048, 2, 2, 8, seed=1), randn(2048, 2, 2, 8, seed=2)
+    with torch.profiler.profile() as profile:
+        assert_same_function(op, partial(formulas.attention, scale=0.3), *inputs)
+    assert sum("flash_attention_for_cpu" in event.name for event in profile.events()) == 2

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_ext.ops.masks import BLIND
+from mindspeed_ext.ops.portable import cpu_kernel
 from mindspeed_ext.ops.portable.blocks import Block, Segment, cut
 from mindspeed_ext.ops.portable.precision import LOG2_E, wide_dtype
 
@@ -102,10 +103,16 @@ class Sweep:
         dropout = _Dropout(self.dropout_p, self.seed, q.device) if self.dropout_p else None
         return cut(self.segments, mask, len(q), q.shape[2], self.threads, q.device), dropout
 
+    def _takes_kernel(self, q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+        plain = mask is None and not self.dropout_p and len(self.segments) == 1
+        return plain and cpu_kernel.pays(self.segments[0].band, q, v)
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The output, and the base-2 logarithm of each query's sum of weights, both by head."""
+        if self._takes_kernel(q, v, mask):
+            return cpu_kernel.forward(self.segments[0].band, q, k, v)
         blocks, dropout = self._start(q, mask)
         out, total = q.new_zeros(*q.shape[:3], v.shape[2]), q.new_zeros(*q.shape[:3], 1)
         peak = torch.full_like(total, BLIND * LOG2_E)
@@ -130,10 +137,28 @@ class Sweep:
         dtype: torch.dtype,
     ) -> tuple[Tensor, ...]:
         """The three gradients by token. `inputs` and `log_total` are by head."""
-        (q, k, v), batch = inputs, grad.shape[1]
+        (q, _, v), batch = inputs, grad.shape[1]
+        groups = len(q) // batch
+        d_out = _by_head(grad, groups)
+        if self._takes_kernel(q, v, mask):
+            band, out = self.segments[0].band, _by_head(result, groups)
+            by_head = cpu_kernel.backward(band, inputs, out, log_total, d_out)
+            by_head[0].mul_(self.scale * LOG2_E)
+        else:
+            mean_grad = _by_head((grad.to(q.dtype) * result).sum(3, keepdim=True), groups)
+            by_head = self._backward_by_blocks(inputs, mask, mean_grad, log_total, d_out)
+        return tuple(_by_token(x, batch, dtype) for x in by_head)
+
+    def _backward_by_blocks(
+        self,
+        inputs: tuple[Tensor, ...],
+        mask: Tensor | None,
+        mean_grad: Tensor,
+        log_total: Tensor,
+        d_out: Tensor,
+    ) -> tuple[Tensor, ...]:
+        q, k, v = inputs
         blocks, dropout = self._start(q, mask)
-        d_out = _by_head(grad, len(q) // batch)
-        mean_grad = _by_head((grad.to(q.dtype) * result).sum(3, keepdim=True), len(q) // batch)
         if dropout:
             d_out.mul_(dropout.gain)
 
@@ -153,8 +178,7 @@ class Sweep:
             d_k[block.heads, :, block.keys].baddbmm_(queries.mT, d_scores, alpha=1 / LOG2_E)
             torch.mul(_product(d_scores, keys), self.scale, out=_rows(d_q, block))
 
-        by_head = d_q, d_k.mT.unsqueeze(2), d_v.mT.unsqueeze(2)
-        return tuple(_by_token(x, batch, dtype) for x in by_head)
+        return d_q, d_k.mT.unsqueeze(2), d_v.mT.unsqueeze(2)
 
     def block(
         self, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor

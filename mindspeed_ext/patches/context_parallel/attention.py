@@ -15,7 +15,7 @@ from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.fused import attention as fused
 from mindspeed_ext.patches.fused.memo import once_per_tensor
 from mindspeed_ext.patches.fused.packing import on_host
-from mindspeed_ext.patches.groups import extra
+from mindspeed_ext.patches.groups import extra, state
 from mindspeed_ext.patches.windows import ATTENTION, build_with
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -27,7 +27,9 @@ _arranged = once_per_tensor(arrange)
 def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, (module, *args), kwargs)
     config = call.arguments["config"]
-    if config.context_parallel_size == 1 and extra.context_size() == 1:
+    layout = state.layout()
+    # 2D TP spreads a sequence over more ranks than the config says.
+    if config.context_parallel_size == 1 and not (layout and layout.attention_cp > layout.cp):
         return original(module, *args, **kwargs)
     build_with(original, call, context_parallel_size=1)
     module.context_kind = call.arguments["cp_comm_type"]

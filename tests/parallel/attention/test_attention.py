@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.ops.portable import cpu_kernel
 from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
 from tests.parallel.attention.cases import CASES, check, groups
 from tests.ranks import run_ranks
@@ -25,6 +26,16 @@ def _all_cases(shapes):
     for shape in [groups(*shape) for shape in shapes]:
         for case in CASES if shape else ():
             check(case, shape)
+
+
+def _on_torchs_kernel():
+    cpu_kernel._FULL_KEYS = cpu_kernel._TRIANGLE_KEYS = 1
+    _all_cases([(1, 2), (2, 1)])
+
+
+@pytest.mark.lane
+def test_the_kernel_for_long_sequences_matches_the_formula():
+    run_ranks(_on_torchs_kernel, 2)
 
 
 def test_four_ranks_match_the_formula():

@@ -101,6 +101,9 @@ def _refusals():
     x = torch.zeros(4, 1, 4, 8)
     with pytest.raises(ConfigError, match="does not support an attention bias"):
         _module()(x, x, x, None, attention_bias=x)
+    # A part whose config does not share its sequence, such as a vision tower, stays on its own.
+    mine = x + torch.distributed.get_rank()
+    assert torch.equal(_module(context_parallel_size=1)(x, x, mine, None), mine.flatten(2))
 
 
 def test_what_cannot_work_is_refused_by_name():
