@@ -95,6 +95,8 @@ def _refusals():
     }
     if release.at_least("0.16"):
         builds["--softmax-type learnable"] = {"softmax_type": "learnable"}
+    if not release.at_least("0.21"):
+        builds["--mtp-num-layers .* needs megatron-core 0.21"] = {"mtp_num_layers": 1}
     for message, fields in builds.items():
         with pytest.raises(ConfigError, match=message):
             _module(**fields)
