@@ -14,7 +14,7 @@ from mindspeed_ext.errors import ConfigError
 
 #: Takes a replica's batches out of the indices of a global batch.
 Cut = Callable[[list[int]], list[list[int]]]
-_BLOCK = 4096  # indices that are looked up in one NumPy call
+_BLOCK = 1024  # indices that are looked up in one NumPy call
 
 
 def require_count(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:

@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader.stateful import Stateful
 from mindspeed_ext import dist_train
 from mindspeed_ext.data.batches import Batches, Cut, require_count
 from mindspeed_ext.data.seeding import Scratch, SeededDataset, derive_seed
+from mindspeed_ext.data.transfer import InWorker
 from mindspeed_ext.errors import ConfigError
 
 #: Of `Loader.state_dict()`.
@@ -35,6 +36,8 @@ class Loader(StatefulDataLoader):
                 generator=torch.Generator(),  # or starting it would draw from dropout's
                 **{"snapshot_every_n_steps": int(self._stateful), **options},
             )
+        if self.num_workers:
+            self.collate_fn = InWorker(self.collate_fn)
         # As on a loader with a DistributedSampler. DataLoader refuses to have them assigned.
         vars(self).update(
             sampler=batches, batch_size=batches.share.batch_size, drop_last=batches.drop_last

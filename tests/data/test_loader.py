@@ -127,6 +127,21 @@ def test_draws_survive_a_change_of_dp_and_other_cuts_of_the_microbatch():
     assert joined(replicas(23, 3, 2, recut=True)) == joined(replicas(23, 2, 3, recut=True))
 
 
+def test_small_and_large_tensors_arrive_whole_from_a_worker():
+    sample = {
+        "tokens": torch.arange(6).view(2, 3).t(),
+        "half": torch.ones(2, dtype=torch.bfloat16),
+        "image": torch.rand(300_000),
+        "name": "a",
+    }
+    (batch,) = prepare_dataloader([sample] * 2, 2, num_workers=1, **FORK)
+    expected = torch.utils.data.default_collate([sample] * 2)
+    assert batch.pop("name") == expected.pop("name")
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+    assert (batch["tokens"].is_shared(), batch["image"].is_shared()) == (False, True)
+    assert batch["tokens"].add_(1).sum() == 42
+
+
 def worker_seed(samples):
     return get_worker_info().seed
 
