@@ -20,7 +20,6 @@ PLACES = {
     "forward": "megatron.core.pipeline_parallel.schedules.forward_step",
     "after-reduction": f"{_OPTIMIZER}.ChainedOptimizer.step",
     "update": "torch.optim.adam.adam",
-    "evaluation": f"{_TRAINING}.evaluate",
     "save": "megatron.training.checkpointing.generate_state_dict",
 }
 

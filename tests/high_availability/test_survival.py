@@ -58,7 +58,7 @@ def survive(tmp_path, corpus, flags, world_size, deaths, setup=None):
 def test_a_kill_and_then_a_silent_hang_lose_no_step(tmp_path, corpus):
     # The loss scale overflows in the first steps, and grows in the last.
     flags = f"{SMALL} {SHARDED} --fp16 --initial-loss-scale 524288 --loss-scale-window 2"
-    flags += " --overlap-grad-reduce --overlap-param-gather --eval-iters 1 --eval-interval 3"
+    flags += " --overlap-grad-reduce --overlap-param-gather"
     deaths = Death(0, 4), Death(3, 6, "after-reduction", "hang")
     words, first = survive(tmp_path, corpus, flags, 4, deaths, draw_unlike_other_ranks)
     assert all("iteration 3 is in" in said for said in words[0].values())
@@ -74,10 +74,36 @@ def test_tp_pp_and_ep_survive_a_fault_that_no_signal_announces(tmp_path, corpus)
     flags += " --pipeline-model-parallel-size 2 --num-experts 4 --expert-model-parallel-size 2"
     flags += " --expert-tensor-parallel-size 1 --moe-token-dispatcher-type alltoall"
     flags += " --moe-router-enable-expert-bias --moe-router-score-function sigmoid --train-iters 4"
+    flags += (
+        " --num-layers 4 --num-layers-per-virtual-pipeline-stage 1 --eval-iters 1 --eval-interval 2"
+    )
     flags += f" {SHARDED}" if release.at_least("0.13") else ""
-    words, first = survive(tmp_path, corpus, flags, 8, [Death(5, 3, "after-reduction", "raise")])
+    deaths = [Death(5, 3, "after-reduction", "raise")]
+    words, first = survive(tmp_path, corpus, flags, 8, deaths, draw_unlike_other_ranks)
     assert any(said.startswith("another rank's alarm") for said in words[0].values())
     assert first == 3
+
+
+def freeze_the_embedding():
+    def build(original, self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        self.embedding.requires_grad_(False)
+
+    wrap("megatron.core.models.gpt.gpt_model.GPTModel.__init__", build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{SHARDED} --bf16 --optimizer-cpu-offload --optimizer-offload-fraction 0.5",
+        "--optimizer sgd --bf16 --context-parallel-size 2",
+    ],
+    ids=["offload", "sgd-cp"],
+)
+def test_other_optimizers_and_frozen_weights_survive(flags, tmp_path, corpus):
+    flags = f"{LLAMA} {SMALL} --train-iters 4 {flags}"
+    assert survive(tmp_path, corpus, flags, 2, [Death(1, 3)], freeze_the_embedding)[1] == 3
 
 
 def test_a_death_in_mid_update_or_a_late_save_falls_back(tmp_path, corpus):
