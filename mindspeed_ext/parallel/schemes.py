@@ -16,6 +16,8 @@ ALGORITHMS = {
     "hybrid_cp_algo": HYBRID,
     "kvallgather_cp_algo": GATHER,
 }
+#: MindSpeed's other algorithms, each with the nearest of ours.
+_ABSENT = {"adaptive_cp_algo": "megatron_cp_algo", "hybrid_adaptive_cp_algo": "hybrid_cp_algo"}
 #: The overlap flags of 2D TP. The first two pass shards round a ring of their own.
 OVERLAPS = (
     "enable_overlap_ag_with_matmul",
@@ -57,7 +59,7 @@ def add_flags(parser: ArgumentParser) -> None:
         if default is False:
             how = {"action": "store_true"}
         elif name == "context_parallel_algo":
-            how = {"choices": tuple(ALGORITHMS)}
+            how = {"choices": (*ALGORITHMS, *_ABSENT), "metavar": f"{{{','.join(ALGORITHMS)}}}"}
         add(flag(name), help=_HELP[name], **how)
 
 
@@ -73,6 +75,11 @@ def resolve_kind(algorithm: str | None, comm_type: str | None) -> str:
         raise ConfigError(f"--cp-comm-type {comm_type!r} must be one of {', '.join(KINDS)}.")
     if algorithm is None:
         return str(kind)
+    if algorithm in _ABSENT:
+        raise ConfigError(
+            f"--context-parallel-algo {algorithm} is a MindSpeed algorithm that mindspeed_ext "
+            f"does not implement. Use {_ABSENT[algorithm]}, which takes any mask."
+        )
     if algorithm not in ALGORITHMS:
         known = ", ".join(ALGORITHMS)
         raise ConfigError(f"--context-parallel-algo {algorithm!r} must be one of {known}.")

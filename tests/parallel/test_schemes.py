@@ -24,6 +24,7 @@ def plan(capsys, flags):
     [
         (f"{CP8} --cp-comm-type ring", "'ring' must be one of p2p, a2a"),
         (f"{HYBRID} --cp-comm-type a2a", "means --cp-comm-type a2a+p2p, not a2a"),
+        (f"{CP8} --context-parallel-algo adaptive_cp_algo", "Use megatron_cp_algo"),
         (HYBRID, "needs --ulysses-degree-in-cp"),
         (f"{HYBRID} --ulysses-degree-in-cp 3", "CP 8 is not divisible by --ulysses-degree-in-cp 3"),
         (f"{HYBRID} --ulysses-degree-in-cp 8", "leaves no ring"),

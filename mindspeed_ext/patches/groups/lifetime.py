@@ -63,7 +63,7 @@ def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     names = (*state.LAYOUT_FLAGS, "cp_comm_type", "dist_train")
     ours = {name: getattr(args, name, None) for name in names}
     if state.block:
-        ours |= state.block.flags | {"rank_offset": state.block.first_rank}
+        ours["rank_offset"] = state.block.first_rank
     layout = state.layout_for(arguments | ours, world_size)
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():

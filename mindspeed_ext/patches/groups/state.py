@@ -43,8 +43,6 @@ class Block:
     first_rank: int
     #: Its own options by group name, which win over the job's.
     options: dict[str, dict[str, Any]]
-    #: Its own values of the flags that shape groups, which win over the current settings.
-    flags: dict[str, Any] = field(default_factory=dict)
 
 
 current: Setup | None = None

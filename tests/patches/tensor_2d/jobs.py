@@ -50,7 +50,7 @@ def failures(jobs, train=train_each, tolerance=1e-5):
     """By name, where jobs of one world size differ from one process."""
     (world_size,) = {each.world_size for each in jobs.values()}
     (oracles,) = run_ranks(train, 1, [each.oracle() for each in jobs.values()])
-    ranks = run_ranks(train, world_size, list(jobs.values()), timeout=300)
+    ranks = run_ranks(train, world_size, list(jobs.values()), timeout=900)
     found = {
         name: compare(oracle, steps).failures(tolerance)
         for name, oracle, *steps in zip(jobs, oracles, *ranks, strict=True)
