@@ -89,6 +89,7 @@ def cases(tp: int) -> dict[str, dict[str, Any]]:
     for first, second in nd:
         sizes = {"use_nd_matmul": True, "nd1_dim1_size": first, "nd2_dim1_size": second}
         found[f"nd-matmul, {first} and {second}"] = sizes
+        found["the same, sequence parallel"] = sizes | {"sequence_parallel": True}
     return found
 
 
