@@ -1,7 +1,6 @@
 """The parity run for a `--dist-train` config, shrunk if need be."""
 
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,10 +29,6 @@ def prepare(
     path.write_text(json.dumps({"model_config": list(map(_entry, small.models))}))
     layouts = list(Placement.of(small, small.ranks(small.last).stop, values).layouts.values())
     fields = tiny.job_fields(values | small.last.args, layouts)
-    # One microbatch of the GPT, over all its replicas, divides among every sub-model's replicas.
-    replicas = math.lcm(*(layout.dp for layout in layouts))
-    fields["micro_batch_size"] = max(2, replicas // layouts[-1].dp)
-    fields["microbatches"] *= math.lcm(*(model.span or 1 for model in small.models))
     flags = {name: values[name] for name in ours}
     flags |= {"dist_train_config": str(path), "mm_model": None}
     return MultimodalJob.for_config(str(path), flags=flags, **fields), changes
