@@ -7,7 +7,7 @@ import time
 from mindspeed_ext.local_ranks import run_ranks
 
 MODEL = {
-    "num_layers": 8,
+    "num_layers": 4,
     "hidden_size": 256,
     "ffn_hidden_size": 704,
     "num_attention_heads": 8,

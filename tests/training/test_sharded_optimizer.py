@@ -11,6 +11,7 @@ pytestmark = needs_script
 slow = pytest.mark.slow
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
 needs_tp = pytest.mark.skipif(not release.at_least("0.19"), reason="stage 2 refuses TP")
+needs_ep = pytest.mark.skipif(not release.at_least("0.21"), reason="stage 2 refuses EP")
 
 SMALL = "--num-layers 2 --vocab-size 500 --eval-iters 0 --save-interval 3"
 EXACT = f"{SMALL} --attention-dropout 0 --hidden-dropout 0 --adam-eps 1e-4"
@@ -67,7 +68,7 @@ def case(name, world_size, flags, *marks):
             "zero-tp-ep",
             2,
             f"{MOE} {TP2} --zero-stage 2 {EP2}",
-            needs_tp,
+            needs_ep,
             slow,
         ),
     ],

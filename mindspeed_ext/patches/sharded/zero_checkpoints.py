@@ -78,6 +78,20 @@ def load_in_any_precision(original: Call, self: Any, state_dict: Any, **options:
 
 
 @PATCHES.wrap(
+    "megatron.training.checkpointing.get_rng_state",
+    reason="When loading, every TP rank asks for the random streams of the first.",
+)
+def under_own_place(original: Call, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core import parallel_state
+
+    streams = original(*args, **kwargs)
+    if not isinstance(streams, dict):
+        return streams
+    (own,) = streams.values()
+    return {f"(0, {parallel_state.get_tensor_model_parallel_rank()})": own}  # there is no PP
+
+
+@PATCHES.wrap(
     "torch.distributed.checkpoint.load_state_dict",
     reason="A new layout's ranks ask for random streams that the old one did not have.",
     aliases=False,

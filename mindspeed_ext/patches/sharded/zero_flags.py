@@ -57,10 +57,14 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
         for name, only in _ONLY.items()
         if values.get(name) not in (None, only)
     ]
-    splits = (
-        values.get(f"{kind}_parallel_size") or 1 for kind in ("tensor_model", "expert_tensor")
+    tp, etp, ep = (
+        values.get(f"{kind}_parallel_size") or 1
+        for kind in ("tensor_model", "expert_tensor", "expert_model")
     )
-    has_tp = max(splits) > 1
+    has_tp = max(tp, etp) > 1
+    if (ep > 1 or etp > tp) and not release.at_least("0.21"):
+        # FSDP scales the gradients of experts that have no replica again with each microbatch.
+        refused.append("EP, or expert TP above TP, before megatron-core 0.21")
     if has_tp and not release.at_least("0.19"):
         refused.append("TP before megatron-core 0.19")  # FSDP knew only Transformer Engine's split
     if has_tp and values.get("quick_geglu"):

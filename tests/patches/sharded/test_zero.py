@@ -46,7 +46,7 @@ def test_two_ranks_match_one_process():
         "tied": job(flags=ZERO, model=GPT2, gpt=TIED),
         "overlap": job(flags=ZERO, ddp=OVERLAP, layout=RECOMPUTE, model={"num_layers": 2}),
         "level 0": job(flags=ZERO | {"optimization_level": 0}),
-        "ep": job(flags=ZERO, model=MOE, layout=EP),
+        "experts": job(flags=ZERO, model=MOE, layout=EP if release.at_least("0.21") else {}),
     }
     if release.at_least("0.19"):
         jobs["tp"] = job(flags=ZERO, layout=TP)
@@ -57,7 +57,7 @@ def test_two_ranks_match_one_process():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_FOUR_RANKS)
 def test_four_ranks_match_one_process(name):
-    if "tp" in name and not release.at_least("0.19"):
+    if "tp" in name and not release.at_least("0.21" if "ep" in name else "0.19"):
         pytest.skip("refused")
     assert_match_one_process({name: job(flags=ZERO, steps=2, **ON_FOUR_RANKS[name])}, 4)
 
@@ -137,6 +137,8 @@ def refusals():
             ("with --optimizer sgd", start, {"update": {"optimizer": "sgd"}}),
             ("with --dist-train", start, {"flags": ZERO | {"dist_train": True}}),
         ]
+        if not release.at_least("0.21"):
+            cases.append(("with EP, or", start, {"model": MOE, "layout": EP}))
         if not release.at_least("0.19"):
             cases.append(("TP before megatron-core 0.19", start, {"layout": TP}))
     else:
