@@ -77,7 +77,9 @@ class _Dropout:
         return levels.to(like.dtype).ge_(self._threshold)
 
 
-def _inputs(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, ...]:
+def _inputs(
+    query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
     groups = key.shape[2]
     q = _by_head(query, groups).mul_(scale * LOG2_E)
     return q, _by_head(key, groups).squeeze(2), _by_head(value, groups).squeeze(2)

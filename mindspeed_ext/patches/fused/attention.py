@@ -93,7 +93,7 @@ def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: 
             raise ConfigError(f"attention over packed sequences does not support {lacking}")
         return original(module, *args, **kwargs)
 
-    attend = partial(ops.attention, **options(module))
+    attend: Callable[..., Tensor] = partial(ops.attention, **options(module))
     with dropout_stream(module):
         if packing is None:
             out = attend(query, key, value, **_masking(module, given["attention_mask"], query, key))
