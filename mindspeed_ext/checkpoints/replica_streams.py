@@ -31,7 +31,7 @@ def read(file: Path) -> dict[str, Any]:
         record = torch.load(file, weights_only=True)
         version = record.pop("format")
     except Exception as error:  # a damaged pickle can raise anything
-        raise ConfigError(f"{file} is truncated or damaged: {type(error).__name__}") from error
+        raise ConfigError(f"{file} is truncated, damaged or missing") from error
     if version != FORMAT:
         raise ConfigError(
             f"{file} has format {version}, and this mindspeed_ext reads {FORMAT}. "

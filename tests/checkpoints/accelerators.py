@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from types import ModuleType
 from unittest import mock
 
@@ -13,10 +14,10 @@ _MODULE = "torch_npu.utils.storage"
 @contextlib.contextmanager
 def tagged(device):
     """Storages carry the name of `device` in archives, though not in messages between ranks."""
-    write_archive = torch.serialization._save
+    write_archive, one_writer = torch.serialization._save, threading.Lock()
 
     def with_tag(*args):
-        with mock.patch("torch.serialization.location_tag", return_value=device):
+        with one_writer, mock.patch("torch.serialization.location_tag", return_value=device):
             write_archive(*args)
 
     with mock.patch("torch.serialization._save", with_tag):

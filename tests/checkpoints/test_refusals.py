@@ -28,17 +28,25 @@ def _cases(root):
     data = max([*folder.glob("*.distcp"), *folder.glob("mp_rank_01/model*")])
     trackers = list(root.glob("latest_*"))
 
+    def lose_trackers():
+        for path in trackers:
+            path.unlink()
+
     def empty_tracker():
-        [path.unlink() for path in trackers]
+        lose_trackers()
         (root / tracker.NAME).touch()
+
+    def one_level_up():
+        lose_trackers()
+        shutil.copytree(folder, root, dirs_exist_ok=True)
 
     return [
         (lambda: _cut(data), f"{data} is truncated"),
         (data.unlink, f"{data} is missing"),
         (lambda: shutil.rmtree(folder), f"{folder} is missing"),
         (empty_tracker, f"{root / tracker.NAME} should hold an iteration number"),
-        (lambda: [path.unlink() for path in trackers], f"holds {folder} but no {tracker.NAME}"),
-        (lambda: shutil.copytree(folder, root, dirs_exist_ok=True), "one iteration's folder"),
+        (lose_trackers, f"holds {folder} but no {tracker.NAME}"),
+        (one_level_up, "one iteration's folder"),
     ]
 
 

@@ -77,13 +77,12 @@ def read_tracker(original: Callable[..., Any], name: str) -> Any:
 
 
 def _refuse_misplaced(root: Path) -> None:
-    if (root / damage.CONFIG).exists() or any(root.glob("mp_rank_*")):
+    if (root / index.NAME).exists() or any(root.glob("mp_rank_*")):
         raise ConfigError(
             f"--load {root} is one iteration's folder. Name the folder above it, "
             "and choose the iteration with --ckpt-step."
         )
-    if not (root / tracker.NAME).exists():
-        tracker.refuse_lost(root, [path for path in root.glob("iter_*") if not damage.find(path)])
+    tracker.refuse_lost(root, [path for path in root.glob("iter_*") if not damage.find(path)])
 
 
 @PATCHES.wrap(
@@ -96,10 +95,10 @@ def refuse_fresh_start(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     flags = settings.get()
     load = getattr(flags, "load", None)
-    if load and not flags.ckpt_step:
+    if load and not (flags.ckpt_step or checkpoint_exists(load)):
         _refuse_misplaced(Path(load))
-        finds_weights = flags.pretrained_checkpoint or flags.non_persistent_ckpt_type
-        if flags.finetune and not (checkpoint_exists(load) or finds_weights or state.is_on()):
+        looks_elsewhere = flags.pretrained_checkpoint or flags.non_persistent_ckpt_type
+        if flags.finetune and not (looks_elsewhere or state.is_on()):
             raise ConfigError(f"--finetune needs a checkpoint, and {load} has no {tracker.NAME}")
     try:
         return original(*args, **kwargs)

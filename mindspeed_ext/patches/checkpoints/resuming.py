@@ -33,6 +33,7 @@ class _Load:
     """What one `load_checkpoint` call has learned so far."""
 
     wants_rng: bool
+    wants_optimizer: bool
     #: The checkpoint's arguments and other unsharded values, which Megatron reads first.
     common: dict[str, Any] | None = None
     folder: Path | None = None
@@ -50,8 +51,8 @@ _load: ContextVar[_Load | None] = ContextVar("load", default=None)
     order=-1,
 )
 def restore_or_reseed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    flags, asked = settings.get(), bind(original, args, kwargs).arguments.get("load_rng")
-    load = _Load(wants_rng=not flags.no_load_rng if asked is None else asked)
+    given = bind(original, args, kwargs).arguments
+    load = _Load(_wants(given, "rng"), _wants(given, "optim") and given["optimizer"] is not None)
     token = _load.set(load)
     try:
         result = original(*args, **kwargs)
@@ -63,6 +64,12 @@ def restore_or_reseed(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     elif load.restores_rng and load.folder:
         streams.restore_own(load.folder)
     return result
+
+
+def _wants(given: dict[str, Any], part: str) -> bool:
+    """From 0.21, the caller may overrule the flag."""
+    asked = given.get(f"load_{part}")
+    return not getattr(settings.get(), f"no_load_{part}") if asked is None else bool(asked)
 
 
 def reseed(iteration: int) -> None:
@@ -86,7 +93,8 @@ def compare_jobs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if given["rank0"]:
         result = original(*args, **kwargs)
         load.common, load.folder = result[0], Path(str(result[1]))
-        if load.common and not (finetune or result[2] or settings.get().no_load_optim):
+        load.wants_optimizer &= not (finetune or result[2])
+        if load.common and load.wants_optimizer:
             _check_optimizer(load.common)
         return result
     if load.common and (template := given["sharded_state_dict"]):
@@ -136,7 +144,7 @@ def _trim_request(load: _Load, template: dict[str, Any]) -> None:
     if _changes(load.common.get("args"), _LAYOUT):
         template.pop("rng_state", None)
     contents = index.read(load.folder)
-    if contents and is_strict() and not (settings.get().finetune or settings.get().no_load_optim):
+    if contents and is_strict() and load.wants_optimizer:
         unused = set.intersection(*from_all_ranks(keys.trained_but_unasked(contents, template)))
         if unused:
             raise ConfigError(
