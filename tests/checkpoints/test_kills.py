@@ -109,7 +109,7 @@ def _fill_disk():
 
 def test_a_full_disk_stops_the_job_and_spares_the_last_checkpoint(tmp_path, corpus):
     job = f"{JOB} --train-iters 3 --save {tmp_path}/saved --load {tmp_path}/saved"
-    with pytest.raises(RankError, match=r"File too large|unexpected pos|write failed"):
+    with pytest.raises(RankError, match="in save_checkpoint"):
         pretrain(tmp_path, corpus, job, 1, _fill_disk)
     assert (tmp_path / "saved" / "new_iter_0000002").is_dir()
     (rest,) = pretrain(tmp_path, corpus, job)
