@@ -126,7 +126,9 @@ def logits(model, rows):
 
 
 def token_losses(scores, rows):
-    return torch.nn.functional.cross_entropy(scores.transpose(1, 2), rows[:, 1:], reduction="none")
+    """In fp64: torch's fp32 sum over a real vocabulary is off by 1e-4."""
+    scores = scores.double().transpose(1, 2)
+    return torch.nn.functional.cross_entropy(scores, rows[:, 1:], reduction="none").float()
 
 
 def write_tokenizer(folder):

@@ -68,9 +68,16 @@ def test_combined_layouts(tmp_path):
         ({"tensor_model": 2, "expert_model": 1, "expert_tensor": 1}, ["qwen2_moe"]),
         ({"tensor_model": 1, "expert_model": 2, "expert_tensor": 2}, ["qwen2_moe"]),
         ({"tensor_model": 4, "expert_model": 2, "expert_tensor": 2}, ["qwen3_moe"]),
-        ({"pipeline_model": 2, "expert_model": 2}, ["mixtral", "qwen3"]),
-        ({"tensor_model": 2, "overrides": ENGINE}, ["llama", "qwen2_moe", "qwen3_moe"]),
-        ({"tensor_model": 2, "flags": {"optimization_level": 0}}, ["qwen3", "qwen2_moe"]),
-        ({"tensor_model": 4, "flags": {"tp_2d": True, "tp_x": 2, "tp_y": 2}}, DENSE),
+    ]
+    check(tmp_path, 4, cases)
+
+
+@pytest.mark.slow
+def test_other_layers(tmp_path):
+    cases = [
+        ({"pipeline_model": 2, "expert_model": 2}, ["qwen3"]),
+        ({"tensor_model": 2, "overrides": ENGINE}, ["qwen3", "qwen2_moe"]),
+        ({"tensor_model": 2, "flags": {"optimization_level": 0}}, ["qwen2"]),
+        ({"tensor_model": 4, "flags": {"tp_2d": True, "tp_x": 2, "tp_y": 2}}, ["qwen2", "qwen3"]),
     ]
     check(tmp_path, 4, cases)

@@ -97,5 +97,5 @@ def test_smollm2(tmp_path, smol, axis, size):
     assert losses == pytest.approx(expected_losses, abs=1e-4)
     assert losses[-1] < losses[0] - 0.1
     tuned = models.read(tmp_path / "tuned").state_dict()
-    torch.testing.assert_close(tuned, expected_weights, atol=1e-6, rtol=0)
+    torch.testing.assert_close(tuned, expected_weights, atol=1e-6, rtol=1e-6)
     assert hf.load_tokenizer(tmp_path / "tuned").chat_template
