@@ -17,6 +17,9 @@ from tests.ranks import run_ranks
 from tests.test_megatron_adaptor import python
 
 ADAPTOR = """
+import torch
+
+torch.cuda.get_device_capability = lambda device=None: (8, 0)  # Megatron 0.21 asks at import
 calls = []
 
 def repatch(args):
