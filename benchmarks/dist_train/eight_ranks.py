@@ -1,11 +1,14 @@
 """--dist-train beside the best uniform layout on 8 ranks. SIMULATED: waits replace computation.
 
 Schedules, process groups and pipeline and boundary transfers are real: ours on one side and
-Megatron's on the other. Each pass waits for what the cost model gives it, on a faster clock.
+Megatron's on the other. Each pass waits for what the cost model gives it. The ranks mostly
+sleep, so all six runs go at once.
 """
 
+import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uniform
@@ -16,10 +19,11 @@ from mindspeed_ext.dist_train.planner import files, stages
 from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
 
-#: The seconds that stand for one second.
-CLOCK = 1 / 8
-#: A sample between stages is 64 KB, which takes gloo about as long as the real one on this clock.
+RUNS = 2 * len(workloads.LARGE["encoders"])
+#: A sample between stages is 64 KB, which takes gloo about as long as 32 MB take at 100 GB/s.
 TOKENS, HIDDEN = 64, 256
+#: The model that this rank ran last.
+latest = [None]
 
 
 def waiting_model(costs: dict, degrees: dict):
@@ -31,8 +35,10 @@ def waiting_model(costs: dict, degrees: dict):
     from megatron.core.transformer import TransformerConfig
 
     def wait(seconds: float) -> None:
-        if seconds and (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
-            dist.barrier(group)  # as the layers' collectives would
+        group = parallel_state.get_tensor_model_parallel_group()
+        if group.size() > 1 and latest[-1] is not model:
+            dist.barrier(group)  # TP ranks go in step, but may come from different work
+        latest[-1] = model
         time.sleep(seconds * model.clock)
 
     class Pass(torch.autograd.Function):
@@ -73,7 +79,14 @@ def waiting_model(costs: dict, degrees: dict):
     return model
 
 
-def timed(problem, models: list, shares) -> float:
+def meet(folder: Path) -> None:
+    """Wait until the ranks of all runs are ready, so that none starts up while another is timed."""
+    (folder / f"{os.getpid()}.ready").touch()
+    while len(list(folder.glob("*.ready"))) < RUNS * workloads.LARGE["world_size"]:
+        time.sleep(0.5)
+
+
+def timed(problem, folder: Path, models: list, shares) -> float:
     """The seconds of a step. `shares(units)` gives the microbatches of each of `models`."""
     import torch
     import torch.distributed as dist
@@ -89,7 +102,9 @@ def timed(problem, models: list, shares) -> float:
             tensor = sum(dist_train.get_inputs().values(), tensor)
         return model(tensor, counts), lambda output: (output.sum(), {})
 
-    for steps, clock in ((problem.steps[:1], 0), (problem.steps, CLOCK)):
+    for steps, clock in ((problem.steps[:1], 0), (problem.steps, 1)):
+        if clock:
+            meet(folder)
         for model in models:
             model.clock = clock
         dist.barrier()
@@ -107,10 +122,10 @@ def timed(problem, models: list, shares) -> float:
             dist.barrier()  # the gradient norm
             time.sleep(sum(model.update for model in models) * clock)
         dist.barrier()
-    return (time.perf_counter() - start) / len(problem.steps) / CLOCK
+    return (time.perf_counter() - start) / len(problem.steps)
 
 
-def run_uniform(problem, layout) -> float:
+def run_uniform(problem, folder: Path, layout) -> float:
     from megatron.core import parallel_state
 
     from mindspeed_ext.dist_train.batches import Cut
@@ -121,10 +136,10 @@ def run_uniform(problem, layout) -> float:
     costs = uniform.stage_costs(problem, layout)[parallel_state.get_pipeline_model_parallel_rank()]
     cut = Cut(parallel_state.get_data_parallel_world_size(), 1, layout.size)
     own = cut.of(list(range(problem.global_batch_size)), parallel_state.get_data_parallel_rank())
-    return timed(problem, [waiting_model(costs, degrees)], lambda units: [own])
+    return timed(problem, folder, [waiting_model(costs, degrees)], lambda units: [own])
 
 
-def run_ours(problem, path: str, size: int) -> float:
+def run_ours(problem, folder: Path, path: str, size: int) -> float:
     from megatron.core import parallel_state
 
     from mindspeed_ext import dist_train, megatron_adaptor
@@ -148,28 +163,41 @@ def run_ours(problem, path: str, size: int) -> float:
         batch = problem.global_batch_size, size, units["vit"]
         return of_each(lambda own: dist_train.get_samples(*batch, keep_whole=()))
 
-    return timed(problem, of_each(build), shares)
+    return timed(problem, folder, of_each(build), shares)
+
+
+def start(pool, folder: Path, weight: str) -> list[tuple]:
+    """For each side: its name, layout, predicted seconds and bytes, ideal seconds, and its run."""
+    problem = workloads.problem(workloads.LARGE, weight)
+    (layout, *expected), plan, ranks = (
+        uniform.best(problem),
+        search(problem).best,
+        problem.world_size,
+    )
+    (path := folder / f"{weight}.yaml").write_text(files.text(plan, ""))
+    theirs = pool.submit(run_ranks, run_uniform, ranks, problem, folder, layout)
+    ours = pool.submit(
+        run_ranks, run_ours, ranks, problem, folder, str(path), plan.micro_batch_size
+    )
+    return [
+        ("uniform", layout.describe(ranks), *expected, problem.ideal, theirs),
+        ("ours", describe(plan), plan.step_time, max(plan.memory), problem.ideal, ours),
+    ]
 
 
 def main() -> None:
-    print("Simulated: timed waits in place of computation. Seconds a step, and GB a device.\n")
-    print("| Encoder | Side | Layout | GB | Predicted | Run | Speed-up | Run / ideal |")
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(RUNS) as pool:
+        runs = {weight: start(pool, Path(folder), weight) for weight in workloads.LARGE["encoders"]}
+    print(
+        "| Encoder | Side | Layout | GB | Predicted, s | Simulated run, s | Speed-up | Run / ideal |"
+    )
     print("|---|---|---|--:|--:|--:|--:|--:|")
-    for weight in workloads.LARGE["encoders"]:
-        problem = workloads.problem(workloads.LARGE, weight)
-        (layout, *expected), plan = uniform.best(problem), search(problem).best
-        theirs = run_ranks(run_uniform, problem.world_size, problem, layout)[0]
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "models.yaml")).write_text(files.text(plan, ""))
-            job = problem, str(path), plan.micro_batch_size
-            ours = run_ranks(run_ours, problem.world_size, *job)[0]
-        for side, text, predicted, memory, seconds in (
-            ("uniform", layout.describe(problem.world_size), *expected, theirs),
-            ("ours", describe(plan), plan.step_time, max(plan.memory), ours),
-        ):
+    for weight, sides in runs.items():
+        for side, text, predicted, memory, ideal, run in sides:
+            seconds, theirs = run.result()[0], sides[0][-1].result()[0]
             figures = f"{memory / 2**30:.0f} | {predicted:.2f} | {seconds:.2f}"
-            ratios = f"{theirs / seconds:.2f}x | {seconds / problem.ideal:.2f}"
-            print(f"| {weight} | {side} | {text} | {figures} | {ratios} |", flush=True)
+            ratios = f"{theirs / seconds:.2f}x | {seconds / ideal:.2f}"
+            print(f"| {weight} | {side} | {text} | {figures} | {ratios} |")
 
 
 if __name__ == "__main__":

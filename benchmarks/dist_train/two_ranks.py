@@ -4,6 +4,7 @@ Each sub-model's cost is measured alone and given to the planner. Its choice is 
 the placement with a rank for each sub-model, to compare both with their predictions.
 """
 
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -219,7 +220,7 @@ def measured(problem):
 def main() -> None:
     print("| Encoder | Side | Layout | Predicted, ms | Run, ms | Speed-up | Run / ideal |")
     print("|---|---|---|--:|--:|--:|--:|")
-    for weight in SCALE["encoders"]:
+    for weight in sys.argv[1:] or SCALE["encoders"]:
         problem = measured(workloads.problem(SCALE, weight))
         layout = min(UNIFORM, key=lambda one: run_ranks(run_uniform, 2, problem, one, 1, 1)[0])
         theirs = run_ranks(run_uniform, 2, problem, layout, len(problem.steps), REPEATS)[0]

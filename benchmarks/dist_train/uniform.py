@@ -34,7 +34,8 @@ class Uniform(NamedTuple):
         pp = len(self.layers)
         names = [name for name, on in zip(("vit", "gpt"), self.recomputed, strict=True) if on]
         text = f"TP {self.tp} x PP {pp} x DP {world_size // self.tp // pp}"
-        return text + f", {' and '.join(names)} recomputed" * bool(names)
+        text += f", {' and '.join(names)} recomputed" * bool(names)
+        return f"{text}; micro-batch size {self.size}"
 
 
 def stage_costs(problem: Problem, layout: Uniform) -> list[dict[str, stages.StageCost]]:

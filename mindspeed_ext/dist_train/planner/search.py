@@ -21,7 +21,8 @@ from mindspeed_ext.errors import ConfigError
 EFFORT = 30_000
 #: How far behind the best estimate a placement is still worth simulating.
 _MARGIN = 1.3
-_MICRO_BATCH_SIZES = (1, 2, 4, 8)
+#: Beyond these, a straight line through measured times says too little.
+_MICRO_BATCH_SIZES = (1, 2, 4)
 _DRAFTS_KEPT, _WAYS_A_LAYOUT = 32, 2
 
 
