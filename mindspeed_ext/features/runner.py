@@ -16,7 +16,7 @@ class FeatureRunner:
     def __init__(self, features: list[Feature], patch_manager: PatchManager) -> None:
         self.features, self.patch_manager = features, patch_manager
         #: The features' flags alone.
-        self.parser = ArgumentParser(add_help=False)
+        self.parser = ArgumentParser("mindspeed_ext", add_help=False)  # named: argv may be empty
         for feature in features:
             feature.register_args(self.parser)
         self._own_patches = {"arguments": arguments.patches(self), "configs": configs.patches(self)}

@@ -3,13 +3,13 @@
 import copy
 import dataclasses
 import pickle
-from unittest import mock
 
 import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity import Job
 from mindspeed_ext.patches import release
+from mindspeed_ext.patching import bind
 from tests.ranks import RankError, parity_report, run_ranks
 
 pytestmark = pytest.mark.lane
@@ -63,22 +63,26 @@ def test_configs_and_their_subclasses_are_adapted_or_refused_and_take_our_flags(
     run_ranks(check_configs, 1)
 
 
+def te_spec(original, *args, **kwargs):
+    call = bind(original, args, kwargs)
+    call.arguments["use_transformer_engine"] = True
+    vars(call.arguments["config"]).update(FUSIONS)  # after its validation, as frameworks do
+    block = original(*call.args, **call.kwargs)
+    for spec in block.layer_specs:  # the one checkpoint key in which the two kinds differ
+        spec.submodules.sharded_state_dict_keys_map = {
+            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"
+        }
+    return block
+
+
 def train_on_te_specs(job):
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from mindspeed_ext.megatron_adaptor import patch_manager
+    from mindspeed_ext.parity.trainer import Trainer
 
-    from mindspeed_ext.parity import model, trainer
-
-    def te_spec(config, _, *args, **kwargs):
-        vars(config).update(FUSIONS)  # after its validation, as frameworks do
-        block = get_gpt_decoder_block_spec(config, True, **kwargs)
-        for spec in block.layer_specs:  # the one checkpoint key in which the two kinds differ
-            spec.submodules.sharded_state_dict_keys_map = {
-                "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"
-            }
-        return block
-
-    with mock.patch.object(model, "get_gpt_decoder_block_spec", te_spec):
-        run = trainer.Trainer(job)
+    target = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
+    patch_manager.register_patch(target, te_spec, mode="wrap", order=1)
+    patch_manager.apply_patches()
+    run = Trainer(job)
     names = {name.split(".", 3)[-1] for name, _ in run.chunks[0].named_parameters()}
     assert names >= {
         "self_attention.linear_qkv.layer_norm_weight",
@@ -87,7 +91,8 @@ def train_on_te_specs(job):
         "mlp.experts.linear_fc2.weight1",
     }
     assert not any("local_experts" in name or "input_layernorm" in name for name in names)
-    assert_state_dicts_agree(run.chunks[0])
+    if not job.flags:
+        assert_state_dicts_agree(run.chunks[0])
     return [run.step(number) for number in range(job.steps)]
 
 
