@@ -23,6 +23,8 @@ _END = object()
 class Loader(StatefulDataLoader):
     """What `prepare_dataloader` returns. Each `iter()` is an epoch, or the rest of a loaded one."""
 
+    collate_fn: Any
+
     def __init__(self, dataset: Any, batches: Batches, **options: Any) -> None:
         self._source, self._batches, self._options = dataset, batches, options
         self._stateful = isinstance(dataset, Stateful)
@@ -39,7 +41,7 @@ class Loader(StatefulDataLoader):
         if self.num_workers:
             self.collate_fn = InWorker(self.collate_fn)
         # As on a loader with a DistributedSampler. DataLoader refuses to have them assigned.
-        vars(self).update(
+        self.__dict__.update(
             sampler=batches, batch_size=batches.share.batch_size, drop_last=batches.drop_last
         )
 
@@ -52,7 +54,7 @@ class Loader(StatefulDataLoader):
         """Make `epoch` the next one. A loaded position within that epoch is kept."""
         self._batches.set_epoch(epoch)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         batches, config = self._batches, dist_train.state.config
         if config and any(model.shares or model.span for model in config.models):
             raise ConfigError(

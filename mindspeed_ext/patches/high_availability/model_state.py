@@ -71,7 +71,7 @@ class ModelState:
         self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
         self._trained = [part for part in self._parts if not part.is_stub_optimizer]
         whole = torch.nn.ModuleList(unwrap_model(model))
-        self._names = {param: name for name, param in whole.named_parameters()}
+        self._names: dict[torch.Tensor, str] = {p: name for name, p in whole.named_parameters()}
         self._buffers = {
             f"{prefix}.{name}": (module, name)
             for prefix, module in whole.named_modules()
