@@ -67,7 +67,7 @@ def _one(action: Action, value: Any) -> Any:
     if action.choices:
         *first, last = map(str, action.choices)
         wanted = f"{', '.join(first)} or {last}" if first else last
-    converted = os.fspath(value) if isinstance(value, os.PathLike) else value
+    converted: Any = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(converted, str | kind) or (isinstance(value, bool) and kind is not object):
         _refuse(action, value, wanted)
     if callable(action.type) and (isinstance(converted, str) or action.type in _NUMBERS):

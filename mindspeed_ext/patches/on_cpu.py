@@ -1,5 +1,6 @@
 """The places where Megatron notices that its tensors are on the CPU."""
 
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -68,9 +69,7 @@ def yarn_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 @PATCHES.replace("torch.cuda.mem_get_info", reason="verl logs free and total memory.")
 def free_and_total(device: Any = None) -> tuple[int, int]:
-    import psutil
-
-    memory = psutil.virtual_memory()
+    memory = importlib.import_module("psutil").virtual_memory()
     return memory.available, memory.total
 
 

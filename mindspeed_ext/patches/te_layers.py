@@ -48,7 +48,7 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
             )
         super().__init__(input_size, *args, config=config, **kwargs)
         norm = torch_norm.WrappedTorchNorm(config, input_size, config.layernorm_epsilon)
-        vars(self)["norm"] = norm.to(self.weight.device, config.params_dtype)
+        self.__dict__["norm"] = norm.to(self.weight.device, config.params_dtype)
         self._loans = _take(self, {f"layer_norm_{n}": (norm, n) for n in ("weight", "bias")})
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ class _GroupedLinear(torch.nn.Module):
 class GroupedMLP(SequentialMLP):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        experts = vars(self)["local_experts"] = self._modules.pop("local_experts")
+        experts = self.__dict__["local_experts"] = self._modules.pop("local_experts")
         self.linear_fc1 = _GroupedLinear([expert.linear_fc1 for expert in experts])
         self.linear_fc2 = _GroupedLinear([expert.linear_fc2 for expert in experts])
 
