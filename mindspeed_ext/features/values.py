@@ -4,7 +4,7 @@ import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from mindspeed_ext.errors import ConfigError
 
@@ -72,7 +72,7 @@ def _one(action: Action, value: Any) -> Any:
         _refuse(action, value, wanted)
     if callable(action.type) and (isinstance(converted, str) or action.type in _NUMBERS):
         try:
-            converted = action.type(converted)
+            converted = action.type(cast(Any, converted))
         except (ValueError, OverflowError, ArgumentTypeError):
             _refuse(action, value, wanted)
     if action.choices and converted not in action.choices:
