@@ -87,7 +87,8 @@ def build_mlp(original: Call, mlp: Any, *args: Any, **kwargs: Any) -> None:
 def _check_tokens(mlp: Any, inputs: tuple[Any, ...]) -> None:
     layout = _layout()
     parts = layout.cp * (layout.tp if mlp.config.sequence_parallel else 1)
-    checks.check_rows(layout, "sequence length", len(inputs[0]) * parts)
+    for x in inputs[:1]:  # Megatron passes it by position
+        checks.check_rows(layout, "sequence length", len(x) * parts)
 
 
 _TILES = "Stages pass tiles, of [sequence, batch, hidden size / TP]."

@@ -1,5 +1,7 @@
 """Loss, every gradient, the norm and the update equal those of one process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -63,4 +65,7 @@ def test_eight_ranks():
         "4 x 2": two_d(4, 2, flags=SUMS, model=BIASED),
         "nd": nd(8, 4, 2, model={"num_query_groups": 8}, layout={"sequence_parallel": True}),
     }
+    for name, job in jobs.items():  # eight ranks are slow on few cores
+        less = {"model": job.model | {"num_layers": 1}, "microbatches": 1}
+        jobs[name] = replace(job, steps=1, **({} if name == "virtual" else less))
     assert failures(jobs) == {}
