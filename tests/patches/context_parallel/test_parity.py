@@ -17,6 +17,8 @@ HYBRID = {"context_parallel_algo": "hybrid_cp_algo", "ulysses_degree_in_cp": 2}
 WINDOWS = {"cp_window_size": 2}
 PACKED = {"batch": "packed", "seq_length": 64, "micro_batch_size": 1}
 SELECTIVE = {"recompute_granularity": "selective"}
+BALANCED = MOE | {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
+PER_TOKEN = {"calculate_per_token_loss": True}
 
 
 def job(world_size, cp, traffic, shape=None, model=None, **fields):
@@ -54,11 +56,20 @@ CASES = [
     case("ring-tp2-sp-recompute", (), 4, 2, CP, {"tp": 2, "sp": True, **FULL_RECOMPUTE}),
     case("ulysses-pp2-gpt2", (), 4, 2, CP, {"pp": 2}, GPT2, gpt=TIED, flags=ULYSSES),
     case("ring-ep2-window", (), 2, 2, CP, {"ep": 2}, MOE | {"window_size": (5, 0)}, ddp=SHARDED),
+    case("router-losses", lane, 2, 2, CP, {"ep": 2}, BALANCED, steps=1),
+    case(
+        "router-losses-per-sequence-and-token",
+        lane,
+        *(2, 2, CP),
+        model=BALANCED | PER_TOKEN | {"moe_router_load_balancing_type": "seq_aux_loss"},
+        batch="documents",
+        steps=1,
+    ),
     case(
         "hierarchical-packed-per-token",
         slow,
         *(4, 4, LEVELS, {"cp_comm_type": "a2a+p2p", "hierarchical_context_parallel_sizes": [2, 2]}),
-        model={"calculate_per_token_loss": True},
+        model=PER_TOKEN,
         **PACKED,
     ),
     case("double-ring-6", slow, 6, 6, f"{CP} CP_RING_INTRA", flags=WINDOWS, seq_length=24),
