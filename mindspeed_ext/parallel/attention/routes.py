@@ -1,7 +1,7 @@
 """How every rank's keys and values reach this rank, and how their gradients get home."""
 
-from collections.abc import Iterator, Sequence
-from itertools import cycle
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from mindspeed_ext.parallel.groups import ContextGroups, Team
 
 #: One rank's keys and values, or their gradients.
 Block = Sequence[Tensor]
+#: From a rank's index and block, this rank's share of the block's gradient.
+Share = Callable[[int, Block], Block]
 
 
 class _Transfer:
@@ -22,6 +24,7 @@ class _Transfer:
     """
 
     def __init__(self, block: Block, to: int, source: int, team: Team) -> None:
+        block = [tensor.contiguous() for tensor in block]
         self._sent, self._received = block, [torch.empty_like(tensor) for tensor in block]
         groups = [group for group in (team.group, team.twin) if group is not None]
         batches: list[list[dist.P2POp]] = [[] for _ in groups]
@@ -69,19 +72,17 @@ class Ring:
                 if following:
                     block = following.wait()
 
-    def sum_home(self, gradients: Iterator[Block]) -> Block:
-        """From our share of each block's gradient, in the order of `blocks`, all shares of ours.
+    def sum_home(self, block: Block, share: Share) -> Block:
+        """The sum of all ranks' shares of our block's gradient.
 
         A running sum follows each block one step behind, and its last hop leads to the owner.
+        Our own share comes last: it hides that hop, and takes no memory until then.
         """
-        own, arriving = next(gradients), None
-        for used, share in enumerate(gradients, start=2):
-            if arriving:
-                _add(share, arriving.wait())
-            arriving = self._pass(share, int(used % self.window.size == 0), 1)
-        if arriving:
-            _add(own, arriving.wait())
-        return own
+        arriving = None
+        for used, visitor in enumerate(islice(self.blocks(block), 1, None), start=2):
+            total = _plus(share(*visitor), arriving)
+            arriving = self._pass(total, int(used % self.window.size == 0), 1)
+        return _plus(share(self.ring.index, block), arriving)
 
 
 class Gather:
@@ -90,10 +91,8 @@ class Gather:
     def __init__(self, groups: ContextGroups) -> None:
         self.ring = groups.ring
 
-    def _order(self) -> list[int]:
-        return [(self.ring.index + step) % self.ring.size for step in range(self.ring.size)]
-
     def blocks(self, block: Block) -> Iterator[tuple[int, Block]]:
+        block = [x.contiguous() for x in block]
         wholes = [x.new_empty(self.ring.size, *x.shape) for x in block]
         works = [
             dist.all_gather_into_tensor(whole.flatten(0, 1), x, self.ring.group, async_op=True)
@@ -102,11 +101,12 @@ class Gather:
         yield self.ring.index, block
         for work in works:
             work.wait()
-        for source in self._order()[1:]:
-            yield source, [whole[source] for whole in wholes]
+        for source in range(self.ring.size):
+            if source != self.ring.index:
+                yield source, [whole[source] for whole in wholes]
 
-    def sum_home(self, gradients: Iterator[Block]) -> Block:
-        shares = dict(zip(self._order(), gradients, strict=True))
+    def sum_home(self, block: Block, share: Share) -> Block:
+        shares = {source: share(source, theirs) for source, theirs in self.blocks(block)}
         own = shares[self.ring.index]
         for total, *parts in zip(own, *(shares[rank] for rank in sorted(shares)), strict=True):
             dist.reduce_scatter_tensor(total, torch.cat(parts), group=self.ring.group)
@@ -117,6 +117,8 @@ def route(groups: ContextGroups) -> Ring | Gather:
     return Gather(groups) if groups.kind == schemes.GATHER else Ring(groups)
 
 
-def _add(totals: Block, parts: Block) -> None:
-    for total, part in zip(totals, parts, strict=True):
-        total.add_(part)
+def _plus(totals: Block, arriving: _Transfer | None) -> Block:
+    if arriving:
+        for total, part in zip(totals, arriving.wait(), strict=True):
+            total.add_(part)
+    return totals

@@ -120,10 +120,11 @@ CASES = [
     Case(mask="causal"),
     Case(mask="documents", window=(9, 0)),
     Case(mask="random"),
+    Case(mask="random", dtype=torch.float16, key_heads=1),
     Case(mask="random whole", ratio=2),
     Case(mask="keys"),
     Case(packed=PACKED),
-    Case(packed=PACKED, causal=False),
+    Case(packed=PACKED, causal=False, dtype=torch.bfloat16),
     Case(packed=PACKED, window=(3, 0)),
     Case(packed=((1, 0.9),)),
 ]
