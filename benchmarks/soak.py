@@ -1,4 +1,4 @@
-"""Train under torchrun with as many features on as go together, and watch the ranks from outside."""
+"""Train under torchrun with as many features as go together, and watch the ranks from outside."""
 
 import argparse
 import os

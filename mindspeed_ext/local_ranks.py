@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -130,6 +131,7 @@ def _rank_main(
     global _to_parent
     _to_parent = sender
     os.setpgid(0, 0)
+    (watch := threading.Thread(target=_end_with_parent, daemon=True)).start()
     try:
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
         os.environ.update(env, **place, **loopback_environment())
@@ -140,10 +142,15 @@ def _rank_main(
         _send("result", result)
     except BaseException:
         _send("failure", traceback.format_exc())
-    # Peers may still be reading from this rank. The parent ends it, or else by ending itself.
+    watch.join()  # peers may still be reading from this rank, so the parent ends it
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot end its ranks, which may be waiting in a collective."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _join_world(rank: int, world_size: int, store: str) -> None:
