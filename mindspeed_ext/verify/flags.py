@@ -128,5 +128,5 @@ def add_megatron_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("Megatron's flags").add_argument
     for table in (*CARRIED.values(), _FOLLOWED):
         for name, options in table.items():
-            shown = {} if options is _ON or "choices" in options else {"metavar": "X"}
+            shown: Values = {} if options is _ON or "choices" in options else {"metavar": "X"}
             add(flag(name), *_ALIASES.get(name, ()), **options, **shown)

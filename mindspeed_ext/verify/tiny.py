@@ -48,7 +48,8 @@ def job_fields(values: Values, layouts: list[Layout]) -> Values:
 def gpt_job_fields(values: Values) -> Values:
     """The fields of the `parity.Job` for one model on all ranks."""
     layout = layout_flags.layout_from(values, values["world_size"])
-    job = job_fields(values, [layout]) | {"world_size": layout.world_size}
+    job = job_fields(values, [layout])
+    job["world_size"] = layout.world_size
     degrees = [name for name in layout_flags.SIZES if _INSTANCES not in name]
     for name in (*degrees, "hierarchical_context_parallel_sizes"):
         if values[name] is not None:
