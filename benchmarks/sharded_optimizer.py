@@ -1,17 +1,18 @@
 """Time a training step, and measure its memory, under DDP and each way of sharding."""
 
 import argparse
+import operator
+import random
 import statistics
 import time
 
 from mindspeed_ext.local_ranks import run_ranks
 
 MODEL = {
-    "num_layers": 4,
-    "hidden_size": 256,
-    "ffn_hidden_size": 704,
-    "num_attention_heads": 8,
-    "num_query_groups": 8,
+    "hidden_size": 192,
+    "ffn_hidden_size": 512,
+    "num_attention_heads": 6,
+    "num_query_groups": 6,
     "kv_channels": 32,
 }
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 1_000_000}
@@ -37,7 +38,7 @@ def build(options: argparse.Namespace) -> dict:
             return config, model.build_chunks(self.job, config)
 
     shape = {
-        "model": MODEL,
+        "model": MODEL | {"num_layers": options.layers},
         "microbatches": options.microbatches * options.ranks,
         "seq_length": options.seq_length,
         "vocab_size": 2048,
@@ -49,60 +50,66 @@ def build(options: argparse.Namespace) -> dict:
     }
 
 
-def measure(options: argparse.Namespace) -> dict[str, tuple[float, ...]]:
-    """The ways take turns, so that a change in the machine's speed touches them alike."""
+def take_turn(trainer, number: int) -> float:
     import torch.distributed as dist
 
-    from mindspeed_ext import settings
+    from mindspeed_ext import megatron_adaptor
+
+    megatron_adaptor.configure(**trainer.job.flags)
+    dist.barrier()
+    start = time.perf_counter()
+    trainer.forward_backward(number)
+    trainer.optimizer.step()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def warm_up(trainer) -> tuple[int, int, int]:
+    """Returns the bytes of optimizer state, of gradients kept, and of gradients at their peak."""
     from mindspeed_ext.patches.sharded import memory
 
+    model = trainer.models[0]
+    with memory.watching_gradients(model) as seen:
+        take_turn(trainer, 0)
+    return memory.optimizer_bytes(trainer.optimizer, model), seen[-1], max(seen)
+
+
+def has_passed(deadline: float) -> bool:
+    import torch
+
+    late = torch.tensor(int(time.monotonic() > deadline)).cuda()
+    torch.distributed.broadcast(late, 0)
+    return bool(late)
+
+
+def measure(options: argparse.Namespace) -> tuple[dict, dict]:
+    """The ways take turns in shuffled rounds, so that the machine's changes touch them alike."""
     trainers = build(options)
+    sizes = {name: warm_up(trainer) for name, trainer in trainers.items()}
     seconds = {name: [] for name in trainers}
-    for number in range(options.steps + 1):
-        for name, trainer in trainers.items():
-            with settings.override(
-                **{"zero_stage": 0, "optimization_level": 2} | trainer.job.flags
-            ):
-                dist.barrier()
-                start = time.perf_counter()
-                trainer.forward_backward(number)
-                trainer.optimizer.step()
-                dist.barrier()
-                seconds[name].append(time.perf_counter() - start)
-    return {
-        name: (
-            statistics.median(seconds[name][1:]),
-            memory.optimizer_bytes(trainer.optimizer, trainer.models[0]),
-            *gradient_memory(trainer),
-        )
-        for name, trainer in trainers.items()
-    }
-
-
-def gradient_memory(trainer) -> tuple[int, int]:
-    from mindspeed_ext import settings
-    from mindspeed_ext.patches.sharded import memory
-
-    flags, model = {"zero_stage": 0} | trainer.job.flags, trainer.models[0]
-    with settings.override(**flags), memory.watching_gradients(model) as seen:
-        trainer.forward_backward(0)
-    return seen[-1], max(seen)
+    deadline, order = time.monotonic() + options.seconds, random.Random(0)
+    while not (seconds["DDP"] and has_passed(deadline)):
+        for name in order.sample(list(trainers), len(trainers)):
+            seconds[name].append(take_turn(trainers[name], len(seconds[name]) + 1))
+    return seconds, sizes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"ranks": 2, "microbatches": 4, "seq-length": 128, "steps": 7}.items():
+    defaults = {"ranks": 2, "layers": 12, "microbatches": 4, "seq-length": 128, "seconds": 50}
+    for flag, default in defaults.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     options = parser.parse_args()
     ranks = run_ranks(measure, options.ranks, options)
-    rows = {
-        name: list(map(max, zip(*(rank[name] for rank in ranks), strict=True))) for name in ranks[0]
-    }
+    seconds = ranks[0][0]
+    print(f"Medians of {len(seconds['DDP'])} rounds\n")
     print("| | Step | Over DDP's | Optimizer state | Gradients kept | Gradients at their peak |")
     print("|---|---|---|---|---|---|")
-    for name, (step, *sizes) in rows.items():
-        megabytes = " | ".join(f"{size / 1e6:.1f} MB" for size in sizes)
-        print(f"| {name} | {step:.3f} s | {step / rows['DDP'][0]:.2f} | {megabytes} |")
+    for name, times in seconds.items():
+        ratio = statistics.median(map(operator.truediv, times, seconds["DDP"]))
+        largest = map(max, zip(*(sizes[name] for _, sizes in ranks), strict=True))
+        megabytes = " | ".join(f"{size / 1e6:.1f} MB" for size in largest)
+        print(f"| {name} | {statistics.median(times):.3f} s | {ratio:.2f} | {megabytes} |")
 
 
 if __name__ == "__main__":

@@ -9,10 +9,6 @@ from mindspeed_ext.patches.sharded import buckets, offload, zero, zero_checkpoin
 from mindspeed_ext.patching import PatchManager
 
 
-def _is_stage_2() -> bool:
-    return bool(settings.get().zero_stage == 2)
-
-
 class ShardedOptimizer(Feature):
     name = "sharded-optimizer"
     level = 0
@@ -45,7 +41,7 @@ class ShardedOptimizer(Feature):
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         buckets.PATCHES.register(patch_manager)
         zero.GUARD.register(patch_manager, when=lambda: settings.get().zero_stage > 0)
-        for patch_set in (zero.PATCHES, zero_checkpoints.PATCHES):
-            patch_set.register(patch_manager, since="0.16", when=_is_stage_2)
+        zero.PATCHES.register(patch_manager, since="0.16", when=zero.is_on)
+        zero_checkpoints.PATCHES.register(patch_manager, since="0.16", when=zero.is_in_use)
         if offload.is_ours():
             offload.PATCHES.register(patch_manager)

@@ -1,5 +1,7 @@
 """Offloading and `--zero-stage` in Megatron's own training loop, with their checkpoints."""
 
+import re
+
 import pytest
 import torch
 
@@ -40,45 +42,48 @@ def last_checkpoint(folder):
     return run_ranks(read_tensors, 1, max(folder.glob("iter_*")))[0]
 
 
-def resume(tmp_path, corpus, flags, world_size, step=3):
-    """Go on from the run in `first`. Older releases log a start's second loss as an average."""
-    flags = f"{flags} --load {tmp_path}/first/saved --ckpt-step {step} --save saved"
-    return losses(train(tmp_path / "second", corpus, flags, world_size))[::2]
+def by_iteration(log):
+    """An iteration that overflowed has no loss."""
+    found = re.findall(r"iteration +(\d+)/.* lm loss: (\S+)", log)
+    return {int(number): float(loss) for number, loss in found}
 
 
-def case(name, world_size, flags, *marks):
-    return pytest.param(world_size, flags, id=name, marks=marks)
+def run_and_resume(tmp_path, corpus, before, after, world_size, step=3):
+    """The losses after `step`, of a run on two ranks and of one that went on from its save."""
+    first = train(tmp_path / "first", corpus, f"{before} --save saved", 2)
+    after += f" --load {tmp_path}/first/saved --ckpt-step {step} --save saved"
+    second = train(tmp_path / "second", corpus, after, world_size)
+    assert losses(first)[-1] < losses(first)[0]
+    compared = step + 1, step + 3  # older releases log a start's second loss as an average
+    whole, resumed = (by_iteration(log) for log in (first, second))
+    assert min(resumed) > step
+    return ([run[n] for n in compared if n in run] for run in (whole, resumed))
+
+
+def case(name, flags, *marks):
+    return pytest.param(flags, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("world_size", "flags"),
+    "flags",
     [
-        case("offload-bf16", 2, f"{LLAMA} {OFFLOAD} {OVERLAP} --bf16"),
-        case("offload-fp16", 2, f"{OFFLOAD} {FP16} --optimizer-offload-fraction 0.5", slow),
-        case("offload-torch", 2, f"{MOE} {OFFLOAD} --ckpt-format torch", slow),
-        case("zero-bf16", 2, f"{LLAMA} --zero-stage 2 {OVERLAP} --bf16 --eval-iters 1", needs_fsdp),
+        case("offload-bf16", f"{LLAMA} {OFFLOAD} {OVERLAP} --bf16"),
+        case("offload-fp16", f"{OFFLOAD} {FP16} --optimizer-offload-fraction 0.5", slow),
+        case("offload-torch", f"{MOE} {OFFLOAD} --ckpt-format torch", slow),
+        case("zero-bf16", f"{LLAMA} --zero-stage 2 {OVERLAP} --bf16 --eval-iters 1", needs_fsdp),
         case(
             "zero-fp16",
-            2,
             f"--zero-stage 2 {FP16} --log-params-norm --log-num-zeros-in-grad",
             needs_fsdp,
             slow,
         ),
-        case(
-            "zero-tp-ep",
-            2,
-            f"{MOE} {TP2} --zero-stage 2 {EP2}",
-            needs_ep,
-            slow,
-        ),
+        case("zero-tp-ep", f"{MOE} {TP2} --zero-stage 2 {EP2}", needs_ep, slow),
     ],
 )
-def test_resuming_continues_bit_for_bit(world_size, flags, tmp_path, corpus):
-    flags = f"{SMALL} {flags}"
-    log = train(tmp_path / "first", corpus, f"{flags} --save saved", world_size)
-    whole, step = losses(log), 6 if "--fp16" in flags else 3
-    assert whole[-1] < whole[0]
-    assert resume(tmp_path, corpus, flags, world_size, step) == whole[-3::2]
+def test_resuming_continues_bit_for_bit(flags, tmp_path, corpus):
+    flags, step = f"{SMALL} {flags}", 6 if "--fp16" in flags else 3
+    whole, resumed = run_and_resume(tmp_path, corpus, flags, flags, 2, step)
+    assert resumed == whole != []
     if "--ckpt-format torch" not in flags:
         first, second = (last_checkpoint(tmp_path / run / "saved") for run in ("first", "second"))
         assert any(tensor.any() for key, tensor in first.items() if "exp_avg" in key)
@@ -91,15 +96,19 @@ def test_resuming_continues_bit_for_bit(world_size, flags, tmp_path, corpus):
     [
         pytest.param(OFFLOAD, 1, "--zero-stage 1", id="from-offload"),
         pytest.param("--zero-stage 1", 2, f"{OFFLOAD} {TP2}", id="to-offload"),
-        pytest.param("--zero-stage 2", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp),
+        pytest.param("--zero-stage 2", 4, "--zero-stage 2", id="zero-more", marks=needs_fsdp),
+        pytest.param(
+            "--zero-stage 2 --no-save-rng", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp
+        ),
         pytest.param("--zero-stage 2", 2, f"--zero-stage 2 {TP2}", id="zero-tp", marks=needs_tp),
     ],
 )
 def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_path, corpus):
     flags = f"{LLAMA} {EXACT}"
-    whole = losses(train(tmp_path / "first", corpus, f"{flags} {before} --save saved", 2))
-    found = resume(tmp_path, corpus, f"{flags} {after}", world_size)
-    assert found == pytest.approx(whole[-3::2], rel=1e-5)
+    both = f"{flags} {before}", f"{flags} {after}"
+    whole, resumed = run_and_resume(tmp_path, corpus, *both, world_size)
+    assert len(whole) == 2
+    assert resumed == pytest.approx(whole, rel=1e-5)
 
 
 @needs_tp

@@ -1,7 +1,7 @@
 """Whole gradients and weights from their shards, to look at, leaving training as it was."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,11 @@ from torch import Tensor
 
 def is_fsdp(model: Any) -> bool:
     return bool(getattr(model.ddp_config, "use_megatron_fsdp", False))
+
+
+def local(tensors: Iterable[Any]) -> list[Any]:
+    """This rank's part of each of FSDP's tensors, and any other as it is."""
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 @contextlib.contextmanager
@@ -89,9 +94,9 @@ def _plain_parameters(model: Any) -> Iterator[list[Any]]:
 
 def _joined(shard: Any, values: Any) -> Tensor:
     """The whole of `values`, which is split as the FSDP parameter `shard` is."""
-    local = values.to_local().detach().flatten()
-    whole = local.new_zeros(shard.orig_param.shape)
-    whole.view(-1)[shard.megatron_fsdp_slice] = local
+    part = values.to_local().detach().flatten()
+    whole = part.new_zeros(shard.orig_param.shape)
+    whole.view(-1)[shard.megatron_fsdp_slice] = part
     is_expert = not getattr(shard.orig_param, "allreduce", True)
     group = shard.megatron_fsdp_dist_index.get_fsdp_group(is_expert_parallel=is_expert)
     torch.distributed.all_reduce(whole, group=group)

@@ -10,7 +10,7 @@ from mindspeed_ext.patches.sharded import gathering
 
 
 def _storages(tensors: Iterable[Any]) -> dict[int, int]:
-    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
+    local = gathering.local(tensors)
     storages = (tensor.untyped_storage() for tensor in local if tensor is not None)
     return {storage.data_ptr(): storage.nbytes() for storage in storages}
 

@@ -39,11 +39,12 @@ PATCHES.replace(
 
 @PATCHES.wrap(
     "megatron.core.optimizer.optimizer_config.OptimizerConfig.__init__",
-    reason="Offloading runs on the precision-aware optimizer's code path, so it turns that on.",
+    reason="Offloading needs the precision-aware code path, and by default would move nothing.",
 )
-def imply_precision_aware(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def complete_config(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if kwargs.get("optimizer_cpu_offload"):
         kwargs["use_precision_aware_optimizer"] = True
+        kwargs.setdefault("optimizer_offload_fraction", 1.0)  # as on the command line
     original(*args, **kwargs)
 
 

@@ -1,5 +1,6 @@
 """`--zero-stage 2`: Megatron-FSDP with whole weights, off CUDA and with torch's Adam."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.sharded import zero_flags
+from mindspeed_ext.patches.sharded import gathering, zero_flags
 from mindspeed_ext.patching import PatchSet, bind
 
 #: For stage 2.
@@ -17,6 +18,16 @@ GUARD = PatchSet()
 Call = Callable[..., Any]
 _FSDP = "megatron.core.distributed.fsdp"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+_models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def is_on() -> bool:
+    return bool(settings.get().zero_stage == 2)
+
+
+def is_in_use() -> bool:
+    """A model goes on training and saving as it was built, whatever `repatch` sets later."""
+    return is_on() or bool(_models)
 
 
 @GUARD.wrap(
@@ -24,7 +35,7 @@ _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
     reason="A program that wraps its own model must not leave `--zero-stage` without effect.",
 )
 def refuse_unsharded(original: Call, *args: Any, **kwargs: Any) -> None:
-    if settings.get().zero_stage == 2:
+    if is_on():
         raise ConfigError(
             "--zero-stage 2 needs the model in Megatron's FullyShardedDataParallel, "
             "not in DistributedDataParallel"
@@ -58,6 +69,7 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
             holder.gradient_accumulation_fusion = False  # under FSDP it needs Transformer Engine
     given["fsdp_unit_modules"] = given["fsdp_unit_modules"] or [TransformerLayer]
     original(*call.args, **call.kwargs)
+    _models.add(given["self"])
     if ddp_config.suggested_communication_unit_size is None:
         # Whole gradients wait in this queue, which by default has room for many layers'. Now one
         # layer's are reduced while the next one's are computed.
@@ -102,6 +114,7 @@ def mesh_on_this_device(original: Call, *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_FSDP}.src.megatron_fsdp.param_and_grad_buffer.ParamAndGradBuffer.update_main_grads",
     reason="Torch's Adam must count a step for an empty shard too, or ranks save unlike states.",
+    when=is_in_use,
 )
 def keep_empty_gradients(original: Call, self: Any) -> None:
     original(self)
@@ -113,20 +126,22 @@ def keep_empty_gradients(original: Call, self: Any) -> None:
 @PATCHES.wrap(
     f"{_DISTRIBUTED}._collect_main_grad_data_for_unscaling",
     reason="fp16's overflow check takes plain tensors.",
+    when=is_in_use,
 )
 def local_gradients(original: Call, self: Any) -> list[torch.Tensor]:
-    return [grad.to_local() for grad in original(self)]
+    return gathering.local(original(self))
 
 
 @PATCHES.wrap(
     "torch.optim.adam.adam",
     reason="The update is elementwise, so it runs on the local shards, and can be fused.",
     order=1,
+    when=is_in_use,
 )
 def adam_on_shards(original: Call, *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     for name in ("params", "grads", "exp_avgs", "exp_avg_sqs"):
-        call.arguments[name] = [getattr(t, "_local_tensor", t) for t in call.arguments[name]]
+        call.arguments[name] = gathering.local(call.arguments[name])
     original(*call.args, **call.kwargs)
 
 

@@ -1,18 +1,18 @@
 """Exact resumes from the `fsdp_dtensor` format, with torch's Adam and in any precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.sharded import gathering, loss_scale, zero
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 Call = Callable[..., Any]
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
 _MEGATRON_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp.MegatronFSDP"
-_SCALER = "grad_scaler"  # as in Megatron's other formats
 
 
 @PATCHES.wrap(
@@ -25,15 +25,12 @@ def complete_state(original: Call, self: Any, is_loading: bool = False) -> dict[
             moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
     state: dict[str, Any] = original(self, is_loading=False)
-    if self.grad_scaler and (scaler := self.grad_scaler.state_dict()):
-        state[_SCALER] = scaler
-    return state
+    return state | loss_scale.entry(self.grad_scaler)
 
 
 @PATCHES.wrap(f"{_DISTRIBUTED}.load_state_dict", reason="Under FSDP it resets the loss scale.")
 def restore_loss_scale(original: Call, self: Any, state_dict: dict[str, Any]) -> None:
-    if _SCALER in state_dict:
-        self.grad_scaler.load_state_dict(state_dict[_SCALER])
+    loss_scale.restore(self.grad_scaler, state_dict)
     original(self, state_dict)
 
 
@@ -41,13 +38,16 @@ def restore_loss_scale(original: Call, self: Any, state_dict: dict[str, Any]) ->
     f"{_DISTRIBUTED}._copy_model_params_to_main_params",
     reason="It raises after a load without the optimizer, which FSDP made into the main weights.",
 )
-def already_main(original: Call, *args: Any, **kwargs: Any) -> None:
+def already_main(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     """Between passes, the model's parameters are the optimizer's own."""
+    if not gathering.is_fsdp(self):
+        original(self, *args, **kwargs)
 
 
 @PATCHES.wrap(
     "megatron.training.checkpointing._get_checkpoint_format",
     reason="It would go on to load another format into FSDP's shards, and fail obscurely.",
+    when=zero.is_on,
 )
 def refuse_other_formats(original: Call, name: str, *args: Any, **kwargs: Any) -> str:
     found: str = original(name, *args, **kwargs)
@@ -93,18 +93,29 @@ def under_own_place(original: Call, *args: Any, **kwargs: Any) -> Any:
 
 @PATCHES.wrap(
     "torch.distributed.checkpoint.load_state_dict",
-    reason="A new layout's ranks ask for random streams that the old one did not have.",
+    reason="A job asks for random streams, or a loss scale, that the one before did not save.",
+    when=zero.is_on,
     aliases=False,
 )
-def without_new_streams(original: Call, *args: Any, **kwargs: Any) -> None:
-    """They keep the ones they have; a change of layout reseeds them all afterwards."""
+def ask_for_what_was_saved(original: Call, *args: Any, **kwargs: Any) -> None:
+    """Ranks without saved streams keep the ones they have, and all are reseeded afterwards."""
     given = bind(original, args, kwargs).arguments
-    template, saved = given["state_dict"], given["storage_reader"].read_metadata()
-    streams = {key for key in saved.state_dict_metadata if key.startswith("rng_state.")}
+    template = given["state_dict"]
+    saved = given["storage_reader"].read_metadata().state_dict_metadata
+    if isinstance(template.get("optimizer"), dict):
+        _refuse_without_moments(saved)
+        loss_scale.fit_request(template["optimizer"], saved)
     asked = template.get("rng_state") or {}
     last = {f"rng_state.{at}.{len(states) - 1}.torch_rng_state" for at, states in asked.items()}
-    if not streams or last <= streams:
+    if last <= saved.keys():
         return original(*args, **kwargs)  # type: ignore[no-any-return]
     del template["rng_state"]
     original(*args, **kwargs)
-    template["rng_state"] = asked
+    template["rng_state"] = {at: [] for at in asked}
+
+
+def _refuse_without_moments(saved: Iterable[str]) -> None:
+    if not any(key.startswith("optimizer.") for key in saved):
+        raise ConfigError(
+            "the checkpoint holds no optimizer state. To go on without it, pass --no-load-optim."
+        )

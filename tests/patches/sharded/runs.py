@@ -14,7 +14,7 @@ FP16 = {"fp16": True, "params_dtype": torch.float16}
 TIED = {"share_embeddings_and_output_weights": True, "position_embedding_type": "learned_absolute"}
 CP = {"context_parallel_size": 2}
 UNCLIPPED = {"clip_grad": 1e9}
-SMALL = Job(2, model={"num_layers": 1})
+SMALL = Job(2, model={"num_layers": 1}, steps=2)
 _built = []
 
 
@@ -57,7 +57,10 @@ def train_all(jobs, train=train):
 
 def train_through_an_overflow(job):
     """In the second step, one gradient is infinite on the last rank. Also returns the scales."""
+    from mindspeed_ext.megatron_adaptor import repatch
+
     run, steps, scales = trainer(job), [], []
+    repatch({})  # as for a second model; the first goes on as it was built
     is_last = torch.distributed.get_rank() == job.world_size - 1
 
     def spoil(module, inputs, output):

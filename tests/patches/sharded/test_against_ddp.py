@@ -79,7 +79,7 @@ def test_clipping_on_three_replicas_matches_ddp_within_rounding():
 
 @pytest.mark.slow
 def test_state_is_sharded_over_dp_and_cp_together():
-    same = {"world_size": 4, "layout": CP, "steps": 2}
+    same = {"world_size": 4, "layout": CP}
     jobs = {
         "ddp": job(**same),
         "sharded": job(**same, ddp=SHARDED),

@@ -70,6 +70,7 @@ def set_weights_from_outside():
     run = runs.trainer(runs.job(ddp=runs.SHARDED, optimizer=runs.OFFLOAD))
     start = run.weights()
     run.step(0)
+    assert all(map(run.optimizer.optimizer.is_offloaded, run.optimizer.get_parameters()))
     model.set_initial_weights(run.chunks)
     run.optimizer.reload_model_params()
     for group in run.optimizer.param_groups:
@@ -78,6 +79,6 @@ def set_weights_from_outside():
 
 
 @pytest.mark.lane
-def test_weights_that_are_set_from_outside_reach_the_host():
+def test_all_is_offloaded_by_default_and_weights_set_from_outside_reach_the_host():
     for before, after in zip(*run_ranks(set_weights_from_outside, 1)[0], strict=True):
         assert torch.equal(before.data, after.data)

@@ -23,6 +23,13 @@ RECOMPUTE = {
 }
 ON_FOUR_RANKS = {
     "dp-cp": {"layout": CP, "ddp": {"average_in_collective": True}},
+    "hierarchical": {
+        "layout": {
+            "context_parallel_size": 4,
+            "cp_comm_type": "a2a+p2p",
+            "hierarchical_context_parallel_sizes": [2, 2],
+        }
+    },
     "dp-tp": {"layout": TP, "model": GPT2, "gpt": TIED},
     "dp-tp-ep": {
         "layout": TP | EP | {"expert_tensor_parallel_size": 1},
@@ -59,7 +66,7 @@ def test_two_ranks_match_one_process():
 def test_four_ranks_match_one_process(name):
     if "tp" in name and not release.at_least("0.21" if "ep" in name else "0.19"):
         pytest.skip("refused")
-    assert_match_one_process({name: job(flags=ZERO, steps=2, **ON_FOUR_RANKS[name])}, 4)
+    assert_match_one_process({name: job(flags=ZERO, **ON_FOUR_RANKS[name])}, 4)
 
 
 @needs_fsdp
@@ -76,7 +83,8 @@ def test_one_microbatch_a_rank_trains_the_same_bits_as_ddp_through_an_overflow()
     for results in run_ranks(runs.train_all, 2, plain):
         for name in ("fp32", "bf16"):
             assert not runs.differing(results[name, 0], results[name, 2]), name
-    halved = {stage: job(**same, layout=FP16, flags={"zero_stage": stage}) for stage in (0, 2)}
+    same |= {"layout": FP16, "steps": 3}
+    halved = {stage: job(**same, flags={"zero_stage": stage}) for stage in (0, 2)}
     for results in run_ranks(runs.train_all, 2, halved, runs.train_through_an_overflow):
         (expected, _), (steps, scales) = results[0], results[2]
         assert scales == [1024, 512, 512]
