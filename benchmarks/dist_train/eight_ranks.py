@@ -188,9 +188,7 @@ def start(pool, folder: Path, weight: str) -> list[tuple]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(RUNS) as pool:
         runs = {weight: start(pool, Path(folder), weight) for weight in workloads.LARGE["encoders"]}
-    print(
-        "| Encoder | Side | Layout | GB | Predicted, s | Simulated run, s | Speed-up | Run / ideal |"
-    )
+    print("| Encoder | Side | Layout | GB | Predicted, s | Simulated, s | Speed-up | Run / ideal |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     for weight, sides in runs.items():
         for side, text, predicted, memory, ideal, run in sides:

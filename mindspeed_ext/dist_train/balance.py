@@ -8,7 +8,6 @@ bins of one such wave are filled to one level, which is the mean unless one unit
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import fsum, lcm
-from statistics import pvariance
 
 from mindspeed_ext.dist_train.batches import Batches
 
@@ -24,7 +23,7 @@ def order(
 
     work: by sub-model, what each sample costs it. whole: whose microbatches keep their samples.
     """
-    spread = {n: pvariance(w) / batches.cuts[n].dp ** 2 for n, w in work.items() if min(w) < max(w)}
+    spread = {n: _variance(w) / batches.cuts[n].dp ** 2 for n, w in work.items() if min(w) < max(w)}
     if not spread:
         return list(range(count))
     model = batches.placement.config.named(max(spread, key=spread.__getitem__))
@@ -43,6 +42,11 @@ def order(
         for at in range(0, len(wave[0]), per_round):
             places += [start for units in bins for _, start in units[at : at + per_round]]
     return [start + offset for start in places for offset in range(size)]
+
+
+def _variance(values: Sequence[float]) -> float:
+    mean = fsum(values) / len(values)
+    return fsum((value - mean) * (value - mean) for value in values) / len(values)
 
 
 def _units(work: Mapping[str, Sequence[float]], count: int, size: int) -> list[Unit]:

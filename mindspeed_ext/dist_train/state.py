@@ -32,6 +32,8 @@ class Session:
     #: What the current microbatch received, during its forward step.
     inputs: dict[str, Any] = field(default_factory=dict)
     has_stepped: bool = False
+    #: Whether the training sets so far had a cost by sample.
+    balanced: set[bool] = field(default_factory=set)
     #: Those of guests, until their host's is made.
     optimizers: dict[str, Any] = field(default_factory=dict)
     #: By name, what `pretrain` would hold of each guest, if it knew of them.

@@ -333,3 +333,32 @@ def test_two_nodes_learn_and_end_with_an_error_when_a_rank_is_killed(tmp_path):
         for node in nodes:
             node.terminate()
             node.wait()
+
+
+def _balance_refusals(path):
+    from megatron.core import parallel_state
+    from megatron.training import arguments
+
+    from mindspeed_ext.errors import ConfigError
+    from mindspeed_ext.patches.dist_train import samplers
+
+    sys.argv = ["x", *BASE.split(), "--dist-train", "--mm-model", path]
+    args = arguments.validate_args(arguments.parse_args())
+    parallel_state.initialize_model_parallel()
+    with pytest.raises(ConfigError, match="of every sub-model, or of none"):
+        samplers._check_agreement([args.rank == 0])
+
+    def whole(**changes):
+        return samplers._needs_whole("gpt", type(args)(**vars(args) | changes))
+
+    moe = {"num_experts": 2, "moe_aux_loss_coeff": 0}
+    assert not whole() and not whole(**moe)
+    assert whole(calculate_per_token_loss=False)
+    for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_expert_capacity_factor"):
+        assert whole(**moe | {name: 0.5})
+    with pytest.raises(ConfigError, match="global_aux_loss in 'gpt'"):
+        whole(num_experts=2, moe_aux_loss_coeff=1, moe_router_load_balancing_type="global_aux_loss")
+
+
+def test_balance_keeps_microbatches_whole_or_refuses_where_the_gradient_would_change(tmp_path):
+    run_ranks(_balance_refusals, 2, configs.write(tmp_path, "vit:1 gpt:1"), timeout=100)

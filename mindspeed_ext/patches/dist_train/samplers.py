@@ -23,18 +23,34 @@ _ROUTER_SETTINGS = ("moe_z_loss_coeff", "moe_expert_capacity_factor")
 
 
 @PATCHES.wrap(
-    f"{_TRAINING}.build_pretraining_data_loader",
-    reason="The cyclic order depends on the DP size, which would part samples from their images.",
+    "megatron.training.datasets.data_samplers.MegatronPretrainingRandomSampler.__init__",
+    reason="Its order depends on the DP size, which would part samples from their images.",
+    since="0.16",
 )
-def one_order(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    loader, model = original(*args, **kwargs), state.require_session().model
+def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    _follow_one_order(self)
+
+
+@PATCHES.wrap(
+    f"{_TRAINING}.build_pretraining_data_loader",
+    reason="The same, for the sampler that this release keeps in `megatron.legacy`.",
+    until="0.16",
+    aliases=False,
+)
+def one_order_in_legacy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loader = original(*args, **kwargs)
     if loader is not None and settings.get().dataloader_type == "cyclic":
-        sampler = loader.batch_sampler
-        span = _batches().cuts[model.name].span if model.shares else model.span or 1
-        size, length = sampler.micro_batch_size, sampler.micro_batch_times_data_parallel_size
-        own = slice(sampler.data_parallel_rank * size, (sampler.data_parallel_rank + 1) * size)
-        _resample(sampler, length // span, length, lambda chunk: [chunk[own]])
+        _follow_one_order(loader.batch_sampler)
     return loader
+
+
+def _follow_one_order(sampler: Any) -> None:
+    model = state.require_session().model
+    span = _batches().cuts[model.name].span if model.shares else model.span or 1
+    size, length = sampler.micro_batch_size, sampler.micro_batch_times_data_parallel_size
+    own = slice(sampler.data_parallel_rank * size, (sampler.data_parallel_rank + 1) * size)
+    _resample(sampler, length // span, length, lambda chunk: [chunk[own]])
 
 
 @PATCHES.wrap(
@@ -44,6 +60,7 @@ def one_order(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     loaders = original(*args, **kwargs)
     cost = getattr(getattr(loaders[0], "dataset", None), "sample_cost", None)
+    _check_agreement([] if loaders[0] is None else [cost is not None])
     recut = getattr(loaders[0], "recut", None)  # the loaders of `mindspeed_ext.data` have it
     if cost is None or (settings.get().dataloader_type == "external" and not recut):
         return loaders
@@ -63,6 +80,17 @@ def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     kept = f", keeping the microbatches of {', '.join(whole)} whole" * bool(whole)
     groups.say_once([f"Balancing each global batch by sample_cost{kept}."])
     return loaders
+
+
+def _check_agreement(has_cost: list[bool]) -> None:
+    """A sub-model that alone reordered its samples would part them from the others'."""
+    import torch.distributed as dist
+
+    answers: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(answers, has_cost)
+    (seen := state.require_session().balanced).update(*answers)
+    if len(seen) > 1:
+        raise ConfigError("give sample_cost to the training set of every sub-model, or of none.")
 
 
 def _batches() -> Batches:
