@@ -119,10 +119,12 @@ class _Step:
         self.received[edge, microbatch] = yield from end.expecting(share)
 
     def _return(self, end: Receiver, edge: Edge, microbatch: int) -> Iterator[None]:
-        yield end.post_gradients(self.received.pop((edge, microbatch)))
+        end.post_gradients(self.received.pop((edge, microbatch)))
+        yield
 
     def _await(self, end: Sender, edge: Edge, microbatch: int) -> Iterator[None]:
-        yield end.expect_gradients(self.sent[edge, microbatch])
+        end.expect_gradients(self.sent[edge, microbatch])
+        yield
 
     def forward(self, microbatch: int, stage: Stage) -> None:
         inputs, name = {}, stage.model
@@ -132,8 +134,10 @@ class _Step:
             end = self._end(edge, False, microbatch)
             inputs[edge.source.model] = end.value(received((edge, microbatch)))
         output = self.works[name].forward(microbatch // self.cuts[name].span, inputs)
-        for taker in self.pipeline.leaving[stage] or [stage] * self.trains[name]:
-            self.outputs[taker, microbatch] = output
+        for edge in self.pipeline.leaving[stage]:
+            self.outputs[edge, microbatch] = output
+        if self.trains[name] and not self.pipeline.leaving[stage]:
+            self.outputs[stage, microbatch] = output
 
     def backward(self, microbatch: int, stage: Stage) -> None:
         work, edges = self.works[stage.model], self.pipeline.leaving[stage]

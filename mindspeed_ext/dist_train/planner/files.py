@@ -17,7 +17,8 @@ MOST_SUB_MODELS = 6
 def read(path: str) -> tuple[Config, dict[str, frozenset[str]]]:
     """The sub-models, and the keys that each one's entry sets."""
     entries = config_file.read_entries(path)
-    models = [SubModel(**{"world_size": 1} | entry) for entry in entries]
+    unplaced: dict[str, Any] = {"world_size": 1}
+    models = [SubModel(**unplaced | entry) for entry in entries]
     hosts = {model.name for model in models if not model.shares}
     for model in models:
         if model.model_index == MOST_SUB_MODELS:

@@ -57,7 +57,10 @@ class Result(NamedTuple):
 
 
 def search(problem: Problem) -> Result:
-    drafts, fitting, over, spent = _drafts(problem), [], [], 0
+    drafts, spent = _drafts(problem), 0
+    fitting: list[Prediction] = []
+    finals: list[Prediction] = []
+    over: list[Prediction] = []
     for draft in drafts:
         if fitting and (spent > EFFORT or draft.seconds > _MARGIN * drafts[0].seconds):
             break
@@ -68,7 +71,7 @@ def search(problem: Problem) -> Result:
         (fitting if _fits(problem, prediction) else over).append(prediction)
         spent += _effort(problem, prediction)
     fitting.sort(key=lambda prediction: prediction.step_time)
-    finals, spent = [], 0
+    spent = 0
     while fitting and not (finals and spent + STEPS * _effort(problem, fitting[0]) > EFFORT):
         steps = STEPS if STEPS * _effort(problem, fitting[0]) <= EFFORT else 2
         prediction = predict(problem, fitting.pop(0).schedule, steps)

@@ -34,7 +34,9 @@ class Demand:
         return cls(
             units * cost.forward + overhead,
             units * cost.backward + overhead * (0 if frozen else 2),
-            *(units * size for size in (cost.kept, cost.passing, cost.sent)),
+            units * cost.kept,
+            units * cost.passing,
+            units * cost.sent,
             cost.resident,
             cost.reduce,
             cost.update,

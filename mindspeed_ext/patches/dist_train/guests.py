@@ -66,7 +66,8 @@ def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with state.use(name), state.alone():
             context: dict[str, Any] = {}
             own = given | {"checkpointing_context": context} | _own_setup(given, host_config)
-            here.guests[name] = Guest(*original(**own), context)
+            model, optimizer, scheduler = original(**own)
+        here.guests[name] = Guest(model, optimizer, scheduler, context)
         flags.update(before)  # loading expects to find no progress
     model, optimizer, scheduler = original(*args, **kwargs)
     if scheduler is not None:

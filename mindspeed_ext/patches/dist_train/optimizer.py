@@ -63,7 +63,9 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     else:
         with state.alone():
             optimizer = original(*args, **kwargs)
-        if type(optimizer) is not ChainedOptimizer or getattr(config, "dsa_indexer_clip_grad", 0):
+        if type(optimizer) is not ChainedOptimizer or getattr(
+            config, "dsa_indexer_clip_grad", None
+        ):
             raise ConfigError(
                 "--dist-train supports neither FSDP, nor layer-wise or split clipping."
             )

@@ -53,7 +53,7 @@ def _first_values(name: str, megatron: dict[str, Any], setup: Any) -> tuple[list
     values.append((groups, "current", setup))
     training = sys.modules.get("megatron.training.global_vars")
     metrics = sys.modules.get("megatron.core.transformer.moe.moe_logging")
-    anew = [  # as far as this release has them
+    anew: list[tuple[Any, str, Any]] = [  # as far as this release has them
         (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER", None),
         (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
         (moe_utils.MoEAuxLossAutoScaler, "main_loss_backward_scale", None),
