@@ -82,7 +82,10 @@ def waiting_model(costs: dict, degrees: dict):
 def meet(folder: Path) -> None:
     """Wait until the ranks of all runs are ready, so that none starts up while another is timed."""
     (folder / f"{os.getpid()}.ready").touch()
+    deadline = time.monotonic() + 200
     while len(list(folder.glob("*.ready"))) < RUNS * workloads.LARGE["world_size"]:
+        if time.monotonic() > deadline:
+            raise TimeoutError("another run did not start")
         time.sleep(0.5)
 
 

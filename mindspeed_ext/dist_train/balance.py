@@ -5,9 +5,10 @@ microbatches, go into bins: what one replica computes between two meetings with 
 bins of one such wave are filled to one level, which is the mean unless one unit alone exceeds it.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import fsum, lcm
+from operator import itemgetter
 
 from mindspeed_ext.dist_train.batches import Batches
 
@@ -88,7 +89,7 @@ def _fill(units: list[Unit], length: int, level: float) -> Bin:
 
 def _evened(wave: list[Bin]) -> list[Bin]:
     """Swap units between the fullest bin and the emptiest, for as long as that helps."""
-    loaded = sorted((_load(units), units) for units in wave)
+    loaded = sorted(((_load(units), units) for units in wave), key=itemgetter(0))
     for _ in range(2 * len(wave)):
         (low, emptiest), (high, fullest) = loaded[0], loaded[-1]
         heavy, light = ({work: at for at, (work, _) in enumerate(b)} for b in (fullest, emptiest))
@@ -96,8 +97,9 @@ def _evened(wave: list[Bin]) -> list[Bin]:
         if gap >= high - low:
             break
         fullest[heavy[a]], emptiest[light[b]] = emptiest[light[b]], fullest[heavy[a]]
-        loaded[0], loaded[-1] = (_load(emptiest), emptiest), (_load(fullest), fullest)
-        loaded.sort()
+        del loaded[-1], loaded[0]
+        for units in (emptiest, fullest):
+            insort(loaded, (_load(units), units), key=itemgetter(0))
     return wave
 
 
