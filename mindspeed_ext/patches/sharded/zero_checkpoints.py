@@ -108,7 +108,7 @@ def ask_for_what_was_saved(original: Call, *args: Any, **kwargs: Any) -> None:
     asked = template.get("rng_state") or {}
     last = {f"rng_state.{at}.{len(states) - 1}.torch_rng_state" for at, states in asked.items()}
     if last <= saved.keys():
-        return original(*args, **kwargs)  # type: ignore[no-any-return]
+        return original(*args, **kwargs)
     del template["rng_state"]
     original(*args, **kwargs)
     template["rng_state"] = {at: [] for at in asked}
