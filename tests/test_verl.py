@@ -47,6 +47,7 @@ def test_verls_npu_engine_loads_trains_and_exports_as_transformers_does(tmp_path
     done = python(Path(__file__).with_name("verl_job.py"), tmp_path, path=PACKAGES, **env)
     assert done.returncode == 0, done.stderr[-6000:]
     assert "buffer 7 MB" in done.stdout
+    assert "Could not import mindspeed" not in done.stdout + done.stderr
 
     for name, model in models.items():
         result = torch.load(tmp_path / f"{name}.pt")

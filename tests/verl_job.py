@@ -93,4 +93,10 @@ def rank_main(rank, folder):
 if __name__ == "__main__":
     import verl.models.mcore.mbridge  # noqa: F401  # once, for both ranks
 
+    # isort: split
+    from verl.models.mcore import util
+
+    util.is_npu_available, real = True, util.is_npu_available
+    util.preprocess_for_mindspeed(None, None, None, 0)  # as for every microbatch on an NPU
+    util.is_npu_available = real
     torch.multiprocessing.start_processes(rank_main, (Path(sys.argv[1]),), 2, start_method="fork")

@@ -10,6 +10,7 @@ from mindspeed_ext.features import values
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.mindspeed_flags import FLAGS
 from mindspeed_ext.features.runner import FeatureRunner
+from mindspeed_ext.parallel.schemes import flag
 from mindspeed_ext.patches import mindspeed
 from mindspeed_ext.patching import PatchManager, PatchSet
 
@@ -36,10 +37,6 @@ _OWN_EXPERT_RANKS = (
     "enable_expert_placement",
     "tp_2d",
 )
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 class BesideRunner(FeatureRunner):
@@ -85,7 +82,7 @@ class BesideRunner(FeatureRunner):
         )
         served = {name: value for name, value in given.items() if name in _SERVED}
         args = self._seen(given | parsed | self.given(served))
-        self.validate(args)
+        self._check_change(args)
         theirs = {n: given[n] for n in given if n not in _SERVED and not self._only_ours(n)}
         with self.patch_manager.lifted():  # its repatch would overwrite ours
             mindspeed.repatch(theirs)
@@ -93,7 +90,7 @@ class BesideRunner(FeatureRunner):
         self._switch_to(args)
 
     def _only_ours(self, name: str) -> bool:
-        own = name in values.actions(self.parser) and _flag(name) not in FLAGS
+        own = name in values.actions(self.parser) and flag(name) not in FLAGS
         return own and not mindspeed.is_megatrons(name)
 
     def _seen(self, given: dict[str, Any]) -> Namespace:
@@ -102,16 +99,16 @@ class BesideRunner(FeatureRunner):
 
     def _refuse_mixes(self, given: dict[str, Any]) -> None:
         reasons = [
-            f"{_flag(name)} is ours alone, and needs our layers"
+            f"{flag(name)} is ours alone, and needs our layers"
             for name, usual in vars(self.defaults()).items()
             if self._only_ours(name)
             and name not in _SERVED
             and given.get(name) not in (None, usual)
         ]
-        reasons += [f"its {_flag(n)} makes its own groups" for n in _OWN_GROUPS if given.get(n)]
+        reasons += [f"its {flag(n)} makes its own groups" for n in _OWN_GROUPS if given.get(n)]
         if given.get("expert_parallel_order"):
             reasons += [
-                f"its {_flag(name)} does not follow --expert-parallel-order"
+                f"its {flag(name)} does not follow --expert-parallel-order"
                 for name in _OWN_EXPERT_RANKS
                 if given.get(name)
             ]

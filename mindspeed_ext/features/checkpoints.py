@@ -34,6 +34,9 @@ class Checkpoints(Feature):
     def prepare_args(self, args: Namespace) -> None:
         reshardable.make_default(args)
 
+    def validate_args(self, args: Namespace) -> None:
+        reshardable.check(args)
+
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         for module in _MODULES:
             module.PATCHES.register(patch_manager)

@@ -32,7 +32,7 @@ class FusedFeature(Feature):
 
     def flag_needs(self, args: Namespace, name: str, values: tuple[Any, ...], option: str) -> None:
         """Refuse the flag if Megatron's argument `name` leaves the operator nothing to do."""
-        if self._flag_given(args) and getattr(args, name, values[0]) not in values:
+        if self._flag_given(args) and getattr(args, name, None) not in (None, *values):
             raise ConfigError(f"{self.flag} needs {option}, but {name} is {getattr(args, name)}")
 
     def _flag_given(self, args: Namespace) -> bool:

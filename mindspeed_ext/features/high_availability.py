@@ -22,10 +22,11 @@ class HighAvailability(Feature):
         if args.enable_high_availability:
             arguments.prepare(args)
             self._parsed = True
-        elif args.optimizer_replica_num is not None:
-            raise ConfigError(f"--optimizer-replica-num needs {flags.FLAG}.")
+        self.validate_args(args)
 
     def validate_args(self, args: Namespace) -> None:
+        if args.optimizer_replica_num is not None and not args.enable_high_availability:
+            raise ConfigError(f"--optimizer-replica-num needs {flags.FLAG}.")
         if args.enable_high_availability and not self._parsed:
             raise ConfigError(
                 f"{flags.FLAG} works in Megatron's `pretrain` only: put it on its command line."

@@ -86,9 +86,11 @@ FLAGS = frozenset(f"--{flag}" for flag in (*_SWITCHES.split(), *_OFF_AT, *_DETAI
 
 def switched_on(values: Mapping[str, Any]) -> list[str]:
     """The keys of `values` that would switch on a feature of MindSpeed's."""
-    return [
-        name for name, value in values.items() if name in _OFF and value and value != _OFF[name]
-    ]
+    return [name for name, value in values.items() if name in _OFF and _is_on(value, _OFF[name])]
+
+
+def _is_on(value: Any, off: Any) -> bool:
+    return bool(value) and str(value).lower() not in ("false", "0", str(off).lower())
 
 
 def refuse(names: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_ext import settings
-from mindspeed_ext.features import mindspeed_flags, values
+from mindspeed_ext.features import mindspeed_flags, too_late, values
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import arguments, configs
 from mindspeed_ext.patching import PatchManager
@@ -22,6 +22,7 @@ class FeatureRunner:
         self._own_patches = {"arguments": arguments.patches(self), "configs": configs.patches(self)}
         #: Megatron's arguments, where its parser has run, and what they held at the time.
         self._command_line: tuple[Namespace, dict[str, Any]] | None = None
+        self._groups = too_late.Groups(vars(self.defaults()))
 
     def defaults(self) -> Namespace:
         """The features' flags, at their defaults."""
@@ -51,6 +52,8 @@ class FeatureRunner:
     def adopt(self, args: Namespace) -> None:
         """Validate Megatron's `args`, make them the current settings, and patch accordingly."""
         self.validate(args)
+        if self._command_line is None:
+            too_late.warn_of_dropped(vars(self.defaults()), vars(args))
         self._switch_to(args)
         self._command_line = args, dict(vars(args))
 
@@ -60,7 +63,7 @@ class FeatureRunner:
         command_line = self._command_line if over_command_line else None
         if command_line is None:
             args = Namespace(**configs.as_arguments(others) | vars(ours))
-            self.validate(args)
+            self._check_change(args)
             self._switch_to(args)
         else:
             self._overlay(*command_line, self.given(mapping))
@@ -68,13 +71,18 @@ class FeatureRunner:
 
     def _overlay(self, args: Namespace, parsed: dict[str, Any], given: dict[str, Any]) -> None:
         """In place, because Megatron goes on reading and writing `args`."""
+        too_late.refuse_after_parsing(parsed, given)
         flags = {name: parsed.get(name, usual) for name, usual in vars(self.defaults()).items()}
         before = dict(vars(args))
         trial = Namespace(**before | flags | given)
-        self.validate(trial)
+        self._check_change(trial)
         self._switch_to(trial)
         vars(args).update(vars(trial))
         settings.use(args)
+
+    def _check_change(self, args: Namespace) -> None:
+        self.validate(args)
+        self._groups.check(vars(args))
 
     def read(self, mapping: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
         """Our flags as `mapping` sets them, and its other keys."""

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from dataclasses import dataclass, fields
 from math import isfinite
+from numbers import Real
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel.schemes import flag as flag
@@ -68,8 +69,9 @@ class Job:
         for field in fields(self):
             value = getattr(self, field.name)
             optional = field.name == "moe_expert_capacity_factor"  # negative turns it off
-            if field.type in (int, float) and not (isfinite(value) and (optional or value >= 0)):
-                raise ConfigError(f"{flag(field.name)} cannot be {value}.")
+            number = isinstance(value, Real) and isfinite(value)
+            if field.type in (int, float) and not (number and (optional or value >= 0)):
+                raise ConfigError(f"{flag(field.name)} cannot be {value!r}.")
 
     @property
     def activation_bytes(self) -> int:

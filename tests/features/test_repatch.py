@@ -1,9 +1,11 @@
 """Settings from a mapping."""
 
+import json
 import os
 import pickle
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 from mindspeed_ext import settings as current
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity import Job
+from mindspeed_ext.patches import release
 from tests.ranks import run_ranks
 from tests.training import launch
 
@@ -163,6 +166,9 @@ def check_values():
         ({"hccl_config": {"tp": 1}}, "--hccl-config is {'tp': 1}, not text"),
         ({"hccl_config": "absent.yaml"}, "absent.yaml"),
         ({"moe_zero_memory": "level0", "smart_swap": 1}, "'s --moe-zero-memory, --smart-swap"),
+        ({"optimizer_replica_num": 4}, "needs --enable-high-availability"),
+        (BUNDLES[2] | {"seq_length": "8"}, "--seq-length cannot be '8'"),
+        ({"dist_ckpt_optim_dp_reshardable": True, "ckpt_format": "torch"}, "-dp-reshardable"),
         (Namespace(), "repatch takes a mapping"),
     ]:
         with pytest.raises(ConfigError, match=message):
@@ -170,6 +176,8 @@ def check_values():
         assert current.get() is now
     sys.argv = []
     repatch({"variable_seq_lengths": True, "master_port": 1})  # Megatron's, and a launcher's
+    repatch({"swap_attention": "False", "pre_tockens": "65536"})
+    repatch({"use_fused_swiglu": True, "swiglu": None})
     with pytest.warns(UserWarning, match="did you mean hccl_config"):
         repatch({"hccl_configs": "x"})
 
@@ -177,6 +185,54 @@ def check_values():
 @pytest.mark.lane
 def test_values_are_checked_and_other_keys_are_tolerated():
     run_ranks(check_values, 1)
+
+
+def check_late_flags(folder):
+    from megatron.core import parallel_state
+
+    from mindspeed_ext.megatron_adaptor import repatch
+
+    repatch({"hccl_group_buffer": "tp:4"})
+    parallel_state.initialize_model_parallel()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mindspeed_ext")
+        repatch({})  # as verl's critic, between two engines that have the flag
+        repatch({"hccl_group_buffer": "tp:4", "optimization_level": 1})
+    with pytest.warns(UserWarning, match="do not follow --context-parallel-algo until"):
+        repatch({"hccl_group_buffer": "tp:4", "context_parallel_algo": "ulysses_cp_algo"})
+    parallel_state.destroy_model_parallel()
+
+    models = [{"name": name, "model_index": i, "world_size": 1} for i, name in enumerate("ab")]
+    (path := folder / f"{os.getpid()}.json").write_text(
+        json.dumps({"dist_config": {"model_config": models}})
+    )
+    repatch({"dist_train": True, "dist_train_config": path})
+    parallel_state.initialize_model_parallel()
+    with pytest.raises(ConfigError, match="--dist-train cannot be turned off"):
+        repatch({})
+    parallel_state.destroy_model_parallel()
+    repatch({})
+
+
+def test_flags_that_come_after_the_groups_are_not_passed_over_in_silence(tmp_path):
+    run_ranks(check_late_flags, 2, tmp_path)
+
+
+def check_optimizer_format():
+    from mindspeed_ext.megatron_adaptor import repatch
+    from mindspeed_ext.parity.trainer import Trainer
+
+    trainer = Trainer(Job(1, ddp={"use_distributed_optimizer": True}))
+    (optimizer,) = trainer.optimizer.chained_optimizers
+    trainer.step(0)
+    repatch({"dist_ckpt_optim_dp_reshardable": True})
+    saved = optimizer.sharded_state_dict(trainer.chunks[0].sharded_state_dict())
+    assert saved["param_state_sharding_type"] == "dp_reshardable"
+
+
+@pytest.mark.skipif(not release.at_least("0.16"), reason="it lacks the format")
+def test_the_optimizers_format_follows_a_mapping():
+    run_ranks(check_optimizer_format, 1)
 
 
 def check_failed_patch():
@@ -220,7 +276,11 @@ def check_command_line():
     own = parse("--smart-swap", provider=lambda p: p.add_argument("--smart-swap", nargs="?") and p)
     assert "smart_swap" in own
 
-    args = validate_args(parse("--hccl-group-buffer", "tp:4"))
+    repatch({"hccl_group_buffer": "tp:4", "hccl_op_mode": "tp:3"})
+    with pytest.warns(UserWarning, match=r"replaces the earlier --hccl-op-mode\."):
+        args = validate_args(parse("--hccl-group-buffer", "tp:4"))
+    with pytest.raises(ConfigError, match="repatch cannot change --zero-stage"):
+        repatch({"zero_stage": 1})
     before = dict(vars(args))
     repatch({"optimization_level": 0, "num_layers": 99})
     assert current.get() is args

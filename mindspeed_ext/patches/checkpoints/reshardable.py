@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
+from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 from mindspeed_ext.patching import PatchSet, bind
@@ -22,11 +23,18 @@ def make_default(args: Namespace) -> None:
         suitable = args.ckpt_format == "torch_dist" and args.non_persistent_ckpt_type != "local"
         if suitable and args.optimizer == "adam" and release.at_least("0.14"):
             args.dist_ckpt_optim_fully_reshardable = True
-    elif not release.at_least("0.14"):
+    check(args)
+
+
+def check(args: Namespace) -> None:
+    if not args.dist_ckpt_optim_dp_reshardable:
+        return
+    if not release.at_least("0.14"):
         raise ConfigError(
             f"--dist-ckpt-optim-dp-reshardable: megatron-core {release.version()} lacks the format"
         )
-    elif args.dist_ckpt_optim_fully_reshardable or args.ckpt_format != "torch_dist":
+    flag = vars(args).get
+    if flag("dist_ckpt_optim_fully_reshardable") or flag("ckpt_format") not in (None, "torch_dist"):
         raise ConfigError(
             "--dist-ckpt-optim-dp-reshardable needs --ckpt-format torch_dist, "
             "without --dist-ckpt-optim-fully-reshardable"
@@ -40,7 +48,11 @@ def make_default(args: Namespace) -> None:
 )
 def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
-    call.arguments["metadata"] = {_TYPE: "fully_reshardable", **(call.arguments["metadata"] or {})}
+    usual = "dp" if settings.get().dist_ckpt_optim_dp_reshardable else "fully"
+    call.arguments["metadata"] = {
+        _TYPE: f"{usual}_reshardable",
+        **(call.arguments["metadata"] or {}),
+    }
     return original(*call.args, **call.kwargs)
 
 
