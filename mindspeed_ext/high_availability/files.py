@@ -63,12 +63,16 @@ def _claim(path: Path, growth: dict[Path, tuple[int, float]]) -> BinaryIO | None
     for attempt in itertools.count():
         draft = path.with_name(f"{path.name}.draft{attempt}")
         try:
-            if path.exists():
-                break
-            return draft.open("xb")
+            file = draft.open("xb")
         except FileExistsError:
-            if not _has_stalled(draft, growth):
-                break
+            if _has_stalled(draft, growth):
+                continue
+            break
+        if not path.exists():  # asked last, since finishing a draft frees its name
+            return file
+        file.close()
+        draft.unlink()
+        break
     return None
 
 

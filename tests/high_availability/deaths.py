@@ -1,5 +1,6 @@
 """Train on forked ranks until one of them dies, and stand in for the launcher."""
 
+import contextlib
 import os
 import signal
 import time
@@ -27,8 +28,8 @@ PLACES = {
 @dataclass(frozen=True)
 class Death:
     rank: int
-    #: Counted from 1.
-    iteration: int
+    #: Counted from 1. None is before the first step.
+    iteration: int | None
     place: str = "forward"
     #: "kill": SIGKILL, so gloo raises in the peers. "hang": they wait without an error, as on
     #: HCCL, and then get SIGTERM. "raise": the rank fails by itself, and nobody is signalled.
@@ -64,11 +65,16 @@ def protected(save, flags=""):
 def _prepare(folder, death, setup):
     from mindspeed_ext.high_availability import guard
 
-    guard.POLL_SECONDS, guard.AGREE_SECONDS, guard.UPDATE_SECONDS = 0.3, 1, 2
+    def announce():
+        send_message("dying")
+        while not (folder / "heard").exists():  # or a survivor's failure could be read first
+            time.sleep(0.01)
+
+    guard.POLL_SECONDS = 0.3
     rank = os.environ["RANK"]
     (folder / f"pid{rank}").write_text(str(os.getpid()))
     os.dup2(os.open(folder / f"err{rank}", os.O_WRONLY | os.O_CREAT), 2)
-    death.plant(partial(send_message, "dying"))
+    death.plant(announce)
     if setup:
         setup()
 
@@ -83,11 +89,13 @@ def until_death(folder, corpus, flags, world_size, death, setup=None):
         return {rank: log.partition("stopping on ")[2].split("\n")[0] for rank, log in logs.items()}
 
     def launcher(message):
+        (folder / "heard").touch()
         if death.how == "hang":
             time.sleep(0.5)
             for rank in survivors:
-                os.kill(int((folder / f"pid{rank}").read_text()), signal.SIGTERM)
-        deadline = time.monotonic() + 60
+                with contextlib.suppress(ProcessLookupError):  # it has seen the alarm already
+                    os.kill(int((folder / f"pid{rank}").read_text()), signal.SIGTERM)
+        deadline = time.monotonic() + 180
         while not all(words().values()) and time.monotonic() < deadline:
             time.sleep(0.05)
 

@@ -84,6 +84,31 @@ def test_tp_pp_and_ep_survive_a_fault_that_no_signal_announces(tmp_path, corpus)
     assert first == 3
 
 
+def keep_loaded_weights():
+    from mindspeed_ext.parity import model
+
+    model.set_initial_weights = lambda chunks: None
+
+
+@pytest.mark.slow
+def test_finetuning_under_2d_tp_survives_a_second_death_during_the_restart(tmp_path, corpus):
+    job = f"{LLAMA} {SMALL} --num-layers 1 --train-iters 3"
+    pretrain(tmp_path / "base", corpus, f"{job} --save . --save-interval 100")
+    job += f" --pretrained-checkpoint {tmp_path / 'base'} --tensor-model-parallel-size 2 --tp-2d"
+    job += " --tp-y 2"
+    whole = pretrain(tmp_path / "whole", corpus, f"{job} {REPLICATED}", 4, keep_loaded_weights)
+    assert "successfully loaded checkpoint" in whole[0].log
+    flags = protected(tmp_path / "save", f"{job} {SHARDED}")
+    until_death(tmp_path / "a", corpus, flags, 4, Death(1, 3), keep_loaded_weights)
+    with pytest.raises(RankError):
+        restart(tmp_path / "b", corpus, flags, 4, Death(2, None, "save").plant)
+    assert "Continuing from the rescue" in (tmp_path / "b" / "rank0.log").read_text()
+    assert tracker.read(tmp_path / "save") is None
+    ranks, first = restart(tmp_path / "c", corpus, flags, 4)
+    assert first == 3
+    assert_identical(ranks, whole)
+
+
 def freeze_the_embedding():
     def build(original, self, *args, **kwargs):
         original(self, *args, **kwargs)
@@ -113,6 +138,10 @@ def test_a_death_in_mid_update_or_a_late_save_falls_back(tmp_path, corpus):
     assert "mid-update" in words[0]
     until_death(tmp_path / "b", corpus, flags, 2, Death(0, 4))
     (late,) = save.glob("rescue/*/iter_0000003/pp0-*")
+    (save / tracker.NAME).write_text("1")  # as a rollback, or a launch without the flag, moves it
+    with pytest.raises(RankError, match="follows iteration 2, and the last checkpoint is now 1"):
+        restart(tmp_path / "stale", corpus, flags, 2)
+    (save / tracker.NAME).write_text("2")
     late.rename(f"{late}.draft0")  # as SIGKILL leaves it
     ranks, first = restart(tmp_path / "c", corpus, flags, 2)
     assert f"{late.name} is missing" in ranks[0].log

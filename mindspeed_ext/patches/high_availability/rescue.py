@@ -28,6 +28,7 @@ MODEL_FLAGS = (
     "virtual_pipeline_model_parallel_size",
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
+    *("tp_2d", "tp_x", "tp_y", "use_nd_matmul", "nd1_dim1_size", "nd2_dim1_size"),
     "optimizer",
     "optimizer_cpu_offload",
     "fp16",
@@ -84,6 +85,8 @@ class Rescuer:
         self._model, self._scheduler = model, scheduler
         self.iteration = counters().iteration
         self.flops = counters().num_floating_point_operations_so_far
+        #: The iteration of the last ordinary checkpoint. `train` begins by making it this one.
+        self.follows = self.iteration
         self._twins = own_twins()
         self._twin_group, _ = dist.new_subgroups_by_enumeration(twin_sets(), backend="gloo")
         self._device, self._side_stream = torch.cuda.current_device(), torch.cuda.Stream()
@@ -97,6 +100,7 @@ class Rescuer:
         """Record the state that is small, and leave this rank's streams with its twins."""
         progress = {
             "iteration": self.iteration,
+            "follows": self.follows,
             "flops": self.flops,
             "counters": {name: getattr(counters(), name) for name in COUNTERS},
             "scheduler": self._scheduler.state_dict(),

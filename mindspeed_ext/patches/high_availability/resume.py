@@ -34,7 +34,7 @@ def find(model: ModelState) -> Found | None:
     for folder in from_all_ranks(files.newer_than(save, last) if dist.get_rank() == 0 else [])[0]:
         found, problem = None, None
         try:
-            found = _read(folder, model)
+            found = _read(folder, model, last)
         except (ConfigError, files.Incomplete) as error:
             problem = error
         problems = [each for each in from_all_ranks(problem) if each]
@@ -45,22 +45,24 @@ def find(model: ModelState) -> Found | None:
             continue
         raise ConfigError(
             f"cannot continue from the rescue checkpoint {folder}: {str(problems[0]).rstrip('.')}. "
-            "Start once with the model and flags that wrote it, under any DP size, to make it an "
-            f"ordinary checkpoint; or delete it, to go back to iteration {last}."
+            "Start once with the model, flags and tracker that it had, under any DP size, to make "
+            f"it an ordinary checkpoint; or delete it, to go on from iteration {last}."
         )
     return None
 
 
 def _changes(saved: dict[str, Any], names: tuple[str, ...]) -> str:
     now = {name: getattr(settings.get(), name, None) for name in names}
-    changed = (name for name in names if saved[name] != now[name])
+    changed = (name for name in names if saved.get(name, now[name]) != now[name])
     return ", ".join(f"{name} was {saved[name]} and is {now[name]}" for name in changed)
 
 
-def _read(folder: Path, model: ModelState) -> Found:
+def _read(folder: Path, model: ModelState, last: int) -> Found:
     progress = files.read(folder / rescue.PROGRESS)
     if missing := set(progress["files"]) - {path.name for path in folder.iterdir()}:
         raise files.Incomplete(f"{min(missing)} is missing")
+    if (follows := progress.get("follows", last)) != last:  # the run has gone another way since
+        raise ConfigError(f"it follows iteration {follows}, and the last checkpoint is now {last}")
     if changes := _changes(progress["flags"], rescue.MODEL_FLAGS):
         raise ConfigError(changes)
     return Found(

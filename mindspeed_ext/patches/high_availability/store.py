@@ -6,23 +6,32 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
+from mindspeed_ext import settings
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _TICKETS, _ANSWER = "mindspeed_ext/tickets", "mindspeed_ext/answer/{}"
 
 
+def _may_restart() -> bool:
+    """By what all nodes agree on. Their restart counts differ."""
+    asked = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+    asked = asked or getattr(settings.get(), "enable_high_availability", False)
+    return asked and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 @PATCHES.wrap(
     "torch.distributed.init_process_group",
     reason="torchrun's store outlives a launch, so a restart connects to the last one's ports.",
-    when=lambda: os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+    when=_may_restart,
     order=1,
 )
 def with_own_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import torch.distributed as dist
+
     given = bind(original, args, kwargs).arguments
-    if given["store"] is None and given["init_method"] in (None, "env://"):
+    meets = given["store"] is None and given["backend"] != "fake"
+    if meets and given["init_method"] in (None, "env://"):
         options = {"timeout": given["timeout"]} if given["timeout"] else {}
         joined = dist.rendezvous("env://", given["rank"], given["world_size"], **options)
         store, rank, size = next(joined)
@@ -34,7 +43,7 @@ def with_own_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 def launch_name(store: Any, rank: int, world_size: int) -> str:
     """A new name, the same on all ranks, whatever earlier launches left in `store`.
 
-    Restart counts differ between nodes. So each rank draws a new ticket, and rank 0 answers it.
+    Each rank draws a new ticket, and rank 0 answers it.
     """
     if rank:
         name = store.get(_ANSWER.format(store.add(_TICKETS, 1))).decode()

@@ -83,6 +83,7 @@ def guarded_save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return original(*args, **kwargs)
     with rescuer.guard.watching():
         result = original(*args, **kwargs)
+    rescuer.follows = bind(original, args, kwargs).arguments["iteration"]
     _prune(rescuer)
     return result
 
@@ -97,6 +98,16 @@ def begin_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if rescuer := _run.rescuer:
         rescuer.guard.begin_update(rescuer.wait_for_all)
     return original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    f"{_OPTIMIZER}.ChainedOptimizer.step",
+    reason="After a skipped update, too, the loop may change weights, as `--qk-clip` does.",
+    order=_OUTERMOST,
+)
+def begin_skipped_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    return begin_update(lambda: result)
 
 
 @PATCHES.wrap(
