@@ -35,7 +35,8 @@ test: $(TEST_READY)
 	$(PYTEST) -m "not slow"
 
 test-slow: $(TEST_READY)
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow -k "not ray_actors"
+	$(VENV)/bin/pytest -q tests/test_worker.py -k ray_actors  # alone: Ray's start has a time limit
 
 test-lane: $(TEST_READY)
 	$(PYTEST) -m "lane and not slow"
