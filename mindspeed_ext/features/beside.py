@@ -37,6 +37,11 @@ _OWN_EXPERT_RANKS = (
     "enable_expert_placement",
     "tp_2d",
 )
+_REGENERATED = (
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "expert_parallel_order",
+)
 
 
 class BesideRunner(FeatureRunner):
@@ -128,7 +133,7 @@ class BesideRunner(FeatureRunner):
         )
         def regenerate(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
-            for name in ("expert_model_parallel_size", "expert_tensor_parallel_size"):
+            for name in _REGENERATED:
                 if name in self._args:
                     setattr(self._args, name, getattr(settings.get(), name))
 

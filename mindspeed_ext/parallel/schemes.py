@@ -68,6 +68,16 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {n: values[n] for n, usual in DEFAULTS.items() if values.get(n) not in (None, usual)}
 
 
+def grid_name(values: dict[str, Any]) -> str:
+    """How the flags in `values` cut weights among the TP ranks."""
+    ours = DEFAULTS | given(values)
+    if ours["tp_2d"]:
+        return f"2D TP {ours['tp_x']} x {ours['tp_y']}"
+    if ours["use_nd_matmul"]:
+        return f"nd-matmul {ours['nd1_dim1_size']} and {ours['nd2_dim1_size']}"
+    return "ordinary TP"
+
+
 def resolve_kind(algorithm: str | None, comm_type: str | None) -> str:
     """What `--context-parallel-algo` and one word of `--cp-comm-type` ask for together."""
     kind = {None: RING, "allgather": GATHER}.get(comm_type, comm_type)  # Megatron has both words

@@ -49,6 +49,8 @@ def check_widths(layout: Layout, setting: Setting) -> None:
         cuts += [(name, {"TP": layout.tp}) for name in ("hidden_size", "ffn_hidden_size")]
     if layout.tensor.xy and setting("group_query_attention") is not False:
         cuts.append(("num_query_groups", {"--tp-x": layout.tensor.xy[0]}))
+        if width := 2 * (setting("num_query_groups") or 0) * (setting("kv_channels") or 0):
+            require_divisible("the width of keys and values", width, {"TP": layout.tp})
     for name, factors in cuts:
         if size := setting(name):
             require_divisible(flag(name), size, factors)

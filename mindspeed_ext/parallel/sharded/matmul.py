@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_ext.ops.portable.precision import matmul_dtype
+from mindspeed_ext.parallel.divisibility import require_divisible
 from mindspeed_ext.parallel.groups import Team
 from mindspeed_ext.parallel.sharded import transfers
 
@@ -28,6 +29,11 @@ class Cut:
 
 def linear(x: Tensor, weight: Tensor, cut: Cut) -> Tensor:
     """This rank's tile of `x @ weight.T`, from its tiles of both."""
+    # A sequence is checked as it enters the block, but Megatron may run an MLP on chunks of it.
+    tokens = len(x) * cut.outputs.size
+    require_divisible(
+        "a linear layer's token count", tokens, {"its input's parts": cut.inputs.size}
+    )
     out: Tensor = _Linear.apply(x, weight, cut)
     return out
 

@@ -11,6 +11,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import index
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel import schemes
 from mindspeed_ext.patches.checkpoints import keys, streams
 from mindspeed_ext.patches.checkpoints.refusals import from_all_ranks, is_strict
 from mindspeed_ext.patches.checkpoints.saving import MODULE
@@ -117,6 +118,21 @@ def _changes(saved_args: Any, degrees: dict[str, str]) -> str:
     )
 
 
+def _recut(saved_args: Any) -> str:
+    """Every grid of one TP size gives a rank as many values, so Megatron notices nothing."""
+    was, now = (
+        schemes.grid_name(vars(args)) for args in (saved_args or settings.get(), settings.get())
+    )
+    return f"the layers had {was} and have {now}" if was != now else ""
+
+
+def _optimizer_format(common: dict[str, Any]) -> str | None:
+    """megatron-core 0.12 names it only within the optimizer's state."""
+    own = common.get("optimizer")
+    inside = own.get("param_state_sharding_type") if isinstance(own, dict) else None
+    return (common.get("content_metadata") or {}).get("distrib_optim_sharding_type", inside)
+
+
 def _check_optimizer(common: dict[str, Any]) -> None:
     saved_args, flags = common.get("args"), settings.get()
     if getattr(saved_args, "no_save_optim", False):
@@ -127,8 +143,8 @@ def _check_optimizer(common: dict[str, Any]) -> None:
             "the checkpoint was saved without --use-distributed-optimizer. Resume without it, "
             "or give up the optimizer's state with --no-load-optim."
         )
-    form = (common.get("content_metadata") or {}).get("distrib_optim_sharding_type")
-    if form in _TIED_TO_LAYOUT and (changes := _changes(saved_args, _SPLITS)):
+    form = _optimizer_format(common)
+    if form in _TIED_TO_LAYOUT and (changes := _changes(saved_args, _SPLITS) or _recut(saved_args)):
         raise ConfigError(
             f"{changes}, but the checkpoint's optimizer is in the {form} format. Resume under "
             "the old layout and save once, or give up the optimizer's state with --no-load-optim."

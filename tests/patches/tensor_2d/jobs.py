@@ -1,5 +1,7 @@
 """Parity jobs for 2D TP and nd-matmul, several to a world of ranks."""
 
+import gc
+
 import torch.nn.functional as F
 
 from mindspeed_ext.parity import Job, compare
@@ -43,6 +45,7 @@ def train_each(jobs):
     for each in jobs:
         results.append(train(each))
         parallel_state.destroy_model_parallel()
+        gc.collect()  # the old model holds its groups, and each of those a thread that polls
     return results
 
 

@@ -2,8 +2,10 @@
 
 import pytest
 
+from mindspeed_ext.patches import release
 from tests.checkpoints.loop import NO_DROPOUT, assert_close, assert_identical, pretrain
 from tests.dist_train.test_parity import failures
+from tests.ranks import RankError
 from tests.training import launch
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,16 @@ def test_the_torch_format_resumes_on_the_same_grid(tmp_path, corpus):
     flags += " --attention-dropout 0.1 --hidden-dropout 0.1"
     whole = pretrain(tmp_path, corpus, f"{flags} --save saved", 2)
     assert_identical(pretrain(tmp_path, corpus, f"{flags} --load saved --ckpt-step 2", 2), whole)
+
+
+@launch.needs_script
+def test_an_optimizer_saved_rank_by_rank_is_refused_on_another_grid(tmp_path, corpus):
+    flags = f"{JOB} --tensor-model-parallel-size 2 --num-layers 1 --exit-interval 1 "
+    new = release.at_least("0.16")
+    flags += "--dist-ckpt-optim-dp-reshardable" if new else "--no-ckpt-fully-parallel-save"
+    pretrain(tmp_path, corpus, f"{flags} --save saved", 2)
+    with pytest.raises(RankError, match="the layers had ordinary TP and have 2D TP 1 x 2, but"):
+        pretrain(tmp_path, corpus, f"{flags} --tp-2d --tp-y 2 --load saved", 2)
 
 
 def test_the_sub_models_that_have_tp_are_cut(tmp_path):

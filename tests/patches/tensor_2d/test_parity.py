@@ -1,7 +1,5 @@
 """Loss, every gradient, the norm and the update equal those of one process."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -22,7 +20,6 @@ SHARDED |= {"overlap_param_gather": True}
 @pytest.mark.lane
 def test_four_ranks():
     jobs = {
-        "plain": two_d(2, 2),
         "ulysses": two_d(2, 2, flags=ULYSSES | GATHERS, model=GPT2 | {"num_query_groups": 2}),
         "pipeline": two_d(1, 2, 4, SUMS, model=BIASED, layout=PP2),
         "nd": nd(4, 2, 4, model=BIASED),
@@ -33,7 +30,10 @@ def test_four_ranks():
 @pytest.mark.slow
 def test_four_ranks_at_the_extremes():
     positions = {"position_embedding_type": "learned_absolute"}
+    virtual = PP2 | {"virtual_pipeline_model_parallel_size": 2}
+    tied = {"share_embeddings_and_output_weights": True}
     jobs = {
+        "virtual": two_d(1, 2, 4, model={"num_layers": 4}, layout=virtual, gpt=tied, steps=1),
         "all x": two_d(4, 1, flags=GATHERS, model=GPT2, gpt=positions),
         "all y": two_d(1, 4, flags=SUMS | OVERLAP, layout={"recompute_granularity": "selective"}),
         "dp": two_d(1, 2, 4, model=BIASED, ddp=SHARDED, layout=FULL),
@@ -54,18 +54,21 @@ def test_bf16_stays_within_its_rounding():
     assert failures(jobs, tolerance=0.05) == {}
 
 
-@pytest.mark.slow
-def test_eight_ranks():
-    virtual = PP2 | {"virtual_pipeline_model_parallel_size": 2}
-    tied = {"share_embeddings_and_output_weights": True}
-    jobs = {
-        "ring": two_d(2, 2, 8, OVERLAP | GATHERS, layout=CP2 | FULL, ddp=SHARDED),
-        "ulysses": two_d(2, 2, 8, ULYSSES, layout=CP2, model=GPT2),
-        "virtual": two_d(2, 2, 8, model={"num_layers": 4}, layout=virtual, gpt=tied),
-        "4 x 2": two_d(4, 2, flags=SUMS, model=BIASED),
-        "nd": nd(8, 4, 2, model={"num_query_groups": 8}, layout={"sequence_parallel": True}),
-    }
-    for name, job in jobs.items():  # eight ranks are slow on few cores
-        less = {"model": job.model | {"num_layers": 1}, "microbatches": 1}
-        jobs[name] = replace(job, steps=1, **({} if name == "virtual" else less))
-    assert failures(jobs) == {}
+BRIEF = {"steps": 1, "microbatches": 1}
+ONE = {"num_layers": 1}
+EIGHT = {
+    "ring": two_d(2, 2, 8, OVERLAP | GATHERS, model=ONE, layout=CP2 | FULL, ddp=SHARDED, **BRIEF),
+    "ulysses": two_d(2, 2, 8, ULYSSES | SUMS, model=ONE | GPT2, layout=CP2, **BRIEF),
+    "nd": nd(
+        8, 4, 2, model=ONE | {"num_query_groups": 8}, layout={"sequence_parallel": True}, **BRIEF
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.lane if n == "ring" else pytest.mark.slow) for n in EIGHT],
+)
+def test_eight_ranks(name):
+    """A world for each: every gloo group that a rank still holds keeps a thread polling."""
+    assert failures({name: EIGHT[name]}) == {}

@@ -125,6 +125,7 @@ def _refusals():
         (two_d(2, 2, layout={"sequence_parallel": True}), "does not support --sequence-parallel"),
         (two_d(2, 2, model={"num_moe_experts": 2}), "does not support --num-moe-experts"),
         (two_d(4, 1, model={"num_query_groups": 2}), "--num-query-groups 2 .* by --tp-x 4"),
+        (two_d(1, 4, model={"num_query_groups": 1, "kv_channels": 3}), "values 6 .* by TP 4"),
     ):
         with pytest.raises(ConfigError, match=words):
             _built(each)
@@ -133,6 +134,8 @@ def _refusals():
         ConfigError, match="length 30 is not divisible by chunks per rank 2 x --tp-y 2"
     ):
         _losses(gpt, lambda batch: batch | {"tokens": batch["tokens"][:, :30]})
+    with pytest.raises(ConfigError, match="token count 3 is not divisible by its input's parts 2"):
+        _built(two_d(1, 2, 4, model=ONE)).decoder.layers[0].mlp(torch.ones(3, 1, 16))
 
 
 def _overlap():
