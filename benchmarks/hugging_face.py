@@ -120,8 +120,11 @@ def peers(folder, repeats, scratch):
     return [[milliseconds(step, repeats, scratch) for step in steps] for steps in (theirs, limits)]
 
 
-def show(name, times):
-    print(f"| {name} |", *(f"{t:.0f} |" if t else "|" for t in times), flush=True)
+def show(rows):
+    print("\n| ms | build and load | load into a model | save and flush | `export_weights` |")
+    print("|---|--:|--:|--:|--:|")
+    for name, times in rows.items():
+        print(f"| {name} |", *(f"{t:.0f} |" if t else "|" for t in times))
 
 
 def main():
@@ -131,18 +134,16 @@ def main():
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["TP1"])
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    print("| ms | build and load | load into a model | save and flush | `export_weights` |")
-    print("|---|--:|--:|--:|--:|")
+    rows = {}
     with tempfile.TemporaryDirectory() as scratch:
         shared = folder_of(args.model, weights=True), args.repeats, Path(scratch)
         for name in args.layouts:
             tp, pp = LAYOUTS[name]
-            show(f"ours, {name}", run_ranks(ours, tp * pp, *shared, tp, pp)[0])
+            rows[f"ours, {name}"] = run_ranks(ours, tp * pp, *shared, tp, pp)[0]
             if find_spec("mbridge") and pp == 1:  # it cannot load tied embeddings under PP
-                show(f"mbridge, {name}", run_ranks(bridge, tp * pp, *shared, tp, pp)[0])
+                rows[f"mbridge, {name}"] = run_ranks(bridge, tp * pp, *shared, tp, pp)[0]
         theirs, limits = run_ranks(peers, 1, *shared)[0]
-    show("transformers", [*theirs, None])
-    show("plain copies, one thread", limits)
+    show(rows | {"transformers": [*theirs, None], "plain copies, one thread": limits})
 
 
 if __name__ == "__main__":

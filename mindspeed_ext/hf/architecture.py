@@ -20,6 +20,13 @@ RENAMED = {
     "layernorm_epsilon": "rms_norm_eps",
     "moe_router_topk": "num_experts_per_tok",
 }
+_QWEN_SIZES = {"num_moe_experts": "num_experts", "moe_ffn_hidden_size": "moe_intermediate_size"}
+#: The same for the experts' sizes, by `model_type`.
+EXPERT_SIZES = {
+    "mixtral": {"num_moe_experts": "num_local_experts", "moe_ffn_hidden_size": "intermediate_size"},
+    "qwen2_moe": _QWEN_SIZES,
+    "qwen3_moe": _QWEN_SIZES,
+}
 _FIXED = {
     "normalization": "RMSNorm",
     "layernorm_zero_centered_gamma": False,
@@ -28,6 +35,22 @@ _FIXED = {
     "rotary_interleaved": False,
     "apply_residual_connection_post_layernorm": False,
 }
+#: These change the function and no weight's shape. The values are Megatron's defaults.
+_UNUSED = {
+    "activation_func_clamp_value": None,
+    "attn_logit_softcapping": None,
+    "glu_linear_offset": 0.0,
+    "no_rope_freq": None,
+    "qk_l2_norm": False,
+    "softmax_type": "vanilla",
+    "use_mup": False,
+}
+_UNUSED_BY_EXPERTS = {
+    "moe_apply_probs_on_input": False,
+    "moe_router_group_topk": None,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": None,
+}
 _ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 
 
@@ -35,9 +58,7 @@ def fields(config: Any) -> dict[str, Any]:
     values = source.portable(config)
     values["head_dim"] = head_size(config)
     _refuse_variants(values)
-    for name in ("vocab_size", *RENAMED.values()):
-        if not (isinstance(value := values.get(name, 1), int | float) and value > 0):
-            raise ConfigError(f"{name} is {value!r}, not a positive number")
+    _check_numbers(values)
     kind = values["model_type"]
     # Scaling the rotated queries and keys, as YaRN does, is scaling the scores by the square.
     gain = rope(config)[1]
@@ -55,7 +76,11 @@ def fields(config: Any) -> dict[str, Any]:
 
 def require_match(ours: Any, config: Any, what: str, but: tuple[str, ...] = ()) -> None:
     """Refuse a TransformerConfig that is another model than the Hugging Face `config`."""
-    wanted = fields(config)
+    wanted = _UNUSED | fields(config)
+    if wanted["num_moe_experts"]:
+        wanted |= _UNUSED_BY_EXPERTS
+    if wanted["window_size"]:
+        wanted.setdefault("window_attn_skip_freq", None)
     if wanted["add_bias_linear"]:  # it implies the other
         del wanted["add_qkv_bias"]
     differences = [
@@ -104,6 +129,17 @@ def rope(config: Any) -> tuple[torch.Tensor, float]:
     return frequencies, gain
 
 
+def _check_numbers(values: dict[str, Any]) -> None:
+    """transformers 4 takes any JSON value."""
+    sizes = [name for name in RENAMED.values() if name != "rms_norm_eps"]
+    for name in (*sizes, "vocab_size", *EXPERT_SIZES.get(values["model_type"], {}).values()):
+        if not (isinstance(value := values.get(name, 1), int) and value > 0):
+            raise ConfigError(f"{name} is {value!r}, not a positive integer")
+    for name in ("attention_dropout", "rms_norm_eps"):
+        if not (isinstance(value := values[name], int | float) and 0 <= value < 1):
+            raise ConfigError(f"{name} is {value!r}, not a number from 0 to below 1")
+
+
 def _refuse_variants(values: dict[str, Any]) -> None:
     kind, rotary = values["model_type"], values | (values["rope_scaling"] or {})
     biases = (values.get("attention_bias", False), kind == "llama" and values["mlp_bias"])
@@ -140,20 +176,16 @@ def _window(values: dict[str, Any]) -> dict[str, Any]:
 
 def _experts(values: dict[str, Any]) -> dict[str, Any]:
     kind = values["model_type"]
-    if kind == "mixtral":
-        return {
-            "num_moe_experts": values["num_local_experts"],
-            "moe_ffn_hidden_size": values["intermediate_size"],
-            "moe_router_pre_softmax": False,
-        }
-    if not kind.endswith("_moe"):
+    if kind not in EXPERT_SIZES:
         return {"num_moe_experts": None}
+    sizes = {ours: values[theirs] for ours, theirs in EXPERT_SIZES[kind].items()}
+    if kind == "mixtral":
+        return sizes | {"moe_router_pre_softmax": False}
     dense, step = values["mlp_only_layers"], values["decoder_sparse_step"]
     layers = range(values["num_hidden_layers"])
     shared = kind == "qwen2_moe"
     return {
-        "num_moe_experts": values["num_experts"],
-        "moe_ffn_hidden_size": values["moe_intermediate_size"],
+        **sizes,
         "moe_layer_freq": [int(i not in dense and (i + 1) % step == 0) for i in layers],
         # A softmax over the chosen experts alone is the normalised one.
         "moe_router_pre_softmax": not values["norm_topk_prob"],

@@ -69,6 +69,7 @@ def transformer_config(
     config = source.load_config(
         model_or_config, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **shared
     )
+    config = _with_experts(config, overrides)
     values = source.portable(config)
     with source.explained(f"cannot convert this {config.model_type} config"):
         fields = architecture.fields(config) | _training(values) | _precision(dtype)
@@ -76,7 +77,7 @@ def transformer_config(
     fields |= {ours: values.get(theirs) for ours, theirs in _REPEATED.items()}
     if gradient_checkpointing is None:
         gradient_checkpointing = values.get("gradient_checkpointing", False)
-    if gradient_checkpointing and "recompute_granularity" not in overrides:
+    if gradient_checkpointing and overrides.get("recompute_granularity", "full") == "full":
         fields |= recompute.fields(gradient_checkpointing_kwargs or {}, fields["num_layers"])
     fields |= overrides
     if fields["num_moe_experts"]:  # Megatron refuses to train experts under TP without it
@@ -100,6 +101,13 @@ def _split(overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         {name: value for name, value in overrides.items() if name not in shared},
         {shared[name]: value for name, value in overrides.items() if name in shared},
     )
+
+
+def _with_experts(config: Any, overrides: dict[str, Any]) -> Any:
+    """The config, following the overrides of the experts' sizes, which each family names anew."""
+    theirs = architecture.EXPERT_SIZES.get(config.model_type, {})
+    sizes = {name: overrides[ours] for ours, name in theirs.items() if ours in overrides}
+    return source.load_config(config, **sizes) if sizes else config
 
 
 def _training(values: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hf import architecture, parts, source, team
 from mindspeed_ext.hf.config import as_dtype
 from mindspeed_ext.hf.parts import Box
+from mindspeed_ext.patches.chunks import awaits_gather
 from mindspeed_ext.patches.sharded import gathering
 
 
@@ -35,6 +36,9 @@ class Export:
 
     def _check(self, model: Any, config: Any, dtype: torch.dtype | str | None) -> None:
         self.chunks = parts.chunks_of(model)
+        for module, chunk in zip(parts.modules(model), self.chunks, strict=True):
+            if not hasattr(module, "ddp_config") and awaits_gather(chunk):
+                raise ConfigError("the latest update is on other ranks; pass the wrapped model")
         ours = self.chunks[0].config
         config = getattr(ours, "hf_config", None) if config is None else config
         if config is None:

@@ -9,7 +9,7 @@ import torch
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hf import architecture, names, parts, source, team
-from mindspeed_ext.patches.sharded import gathering
+from mindspeed_ext.patches.chunks import is_fully_sharded
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -45,7 +45,7 @@ def _find(
     model: Any, weights: source.Location
 ) -> tuple[list[tuple[parts.Part, Any, Any]], list[torch.Tensor]]:
     chunks = parts.chunks_of(model)
-    if any(hasattr(m, "ddp_config") and gathering.is_fsdp(m) for m in parts.modules(model)):
+    if any(map(is_fully_sharded, chunks)):
         raise ConfigError("load the weights before wrapping the model for --zero-stage 2")
     folder = source.folder_of(weights, weights=True)
     config = source.load_config(source.read_config(folder))

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.module import Float16Module
 
 from mindspeed_ext.errors import ConfigError
@@ -25,7 +25,8 @@ def build_model(
     """
     _check(config)
     if not tensor_parallel.get_cuda_rng_tracker().get_states():
-        tensor_parallel.model_parallel_cuda_manual_seed(_MEGATRONS_SEED)
+        stage = parallel_state.get_pipeline_model_parallel_rank()  # or stages would draw alike
+        tensor_parallel.model_parallel_cuda_manual_seed(_MEGATRONS_SEED + 100 * stage)
     initializes = config.perform_initialization
     config.perform_initialization = initializes and weights is None
     try:

@@ -111,7 +111,9 @@ def _start(draft: Path, export: Export, plan: Plan, tokenizer: Any) -> None:
     if origin := source.origin(config):
         patterns = source.OTHER_FILES + (source.TOKENIZER_FILES if tokenizer is None else ())
         _copy(origin, draft, patterns)
-    if tokenizer is not None:
+    if isinstance(tokenizer, str | os.PathLike):
+        _copy(source.tokenizer_folder(tokenizer), draft, source.TOKENIZER_FILES)
+    elif tokenizer is not None:
         tokenizer.save_pretrained(draft)
     for path in draft.rglob("*"):
         _flush(path)

@@ -92,11 +92,15 @@ def origin(config: Any) -> Path | None:
 
 
 def load_tokenizer(model: Location, trust_remote_code: bool = False) -> Any:
-    auto, folder = require("transformers").AutoTokenizer, folder_of(model)
-    if not _has_tokenizer(folder):  # transformers 5 would make an empty one
-        raise ConfigError(f"{model} holds no tokenizer")
+    auto, folder = require("transformers").AutoTokenizer, tokenizer_folder(model)
     with explained(f"cannot read the tokenizer of {model}"):
         return auto.from_pretrained(folder, trust_remote_code=bool(trust_remote_code))
+
+
+def tokenizer_folder(model: Location) -> Path:
+    if not _has_tokenizer(folder := folder_of(model)):  # transformers 5 would make an empty one
+        raise ConfigError(f"{model} holds no tokenizer")
+    return folder
 
 
 def _has_tokenizer(folder: Path) -> bool:

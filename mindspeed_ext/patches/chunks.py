@@ -55,6 +55,16 @@ def gpt_chunks(config: Any, transformer_engine: bool = False, **arguments: Any) 
     return chunks
 
 
+def awaits_gather(chunk: Any) -> bool:
+    """Whether a wrapper brings other ranks' updates to this chunk only in its next forward pass."""
+    hooks = (getattr(hook, "__qualname__", "") for hook in chunk._forward_pre_hooks.values())
+    return any("_make_forward_pre_hook" in name for name in hooks) or is_fully_sharded(chunk)
+
+
+def is_fully_sharded(chunk: Any) -> bool:
+    return any(hasattr(parameter, "__fsdp_param__") for parameter in chunk.parameters())
+
+
 def _gate_shared_experts(block_spec: Any) -> None:
     for layer in block_spec.layer_specs:
         if shared := getattr(layer.submodules.mlp.submodules, "shared_experts", None):

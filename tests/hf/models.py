@@ -8,6 +8,8 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from mindspeed_ext.parity import batch
+
 VOCABULARY, LENGTH = 67, 16  # a prime, so that every tensor-parallel size pads it
 SMALL = {
     "vocab_size": VOCABULARY,
@@ -95,19 +97,30 @@ def make_groups(flags=None, **sizes):
 
 def run(model, rows, labelled, forward_only=True):
     """Each row is a microbatch. The last stage gets its logits, or if `labelled` its losses."""
+    length = rows.shape[1] - 1
+    positions = torch.arange(length)[None]
 
     def step(remaining, chunk):
         row = next(remaining)[None]
-        tokens, labels = row[:, :-1], row[:, 1:].contiguous() if labelled else None
-        output = chunk(tokens, torch.arange(tokens.shape[1])[None], None, labels=labels)
-        return output, lambda output: (output.mean(), {"output": output.detach().clone()})
+        whole = {"tokens": row[:, :-1], "labels": row[:, 1:], "position_ids": positions}
+        mine = batch.this_ranks_part(whole)
+        labels = mine["labels"].contiguous() if labelled else None
+
+        def reduce(output):
+            joined = output.new_zeros(1, length, *output.shape[2:])
+            joined[:, mine["position_ids"][0]] = output.detach()
+            torch.distributed.all_reduce(joined, group=parallel_state.get_context_parallel_group())
+            total, count, _ = batch.loss(output, torch.ones_like(output), 0)
+            return total, count, {"output": joined}
+
+        return chunk(mine["tokens"], mine["position_ids"], None, labels=labels), reduce
 
     reports = get_forward_backward_func()(
         forward_step_func=step,
         data_iterator=[iter(rows) for _ in model],
         model=model,
         num_microbatches=len(rows),
-        seq_length=rows.shape[1] - 1,
+        seq_length=length,
         micro_batch_size=1,
         forward_only=forward_only,
     )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.hf import architecture
 from tests.hf import models
 
 
@@ -61,6 +62,26 @@ def test_overrides_reach_both_configs_and_leave_the_given_one():
     again = hf.transformer_config(config.hf_config, "fp16")
     assert (again.num_layers, again.rotary_base, again.rope_scaling["factor"]) == (2, 9, 4)
     assert original.to_dict() == before
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe"])
+def test_overridden_experts_can_be_exported_and_another_router_cannot(name):
+    config = hf.transformer_config(
+        models.config(name), "fp32", num_moe_experts=6, moe_ffn_hidden_size=40
+    )
+    assert (config.num_moe_experts, config.moe_ffn_hidden_size) == (6, 40)
+    architecture.require_match(config, config.hf_config, "it")
+    config.moe_router_score_function = "sigmoid"
+    with pytest.raises(ConfigError, match="moe_router_score_function is 'sigmoid'"):
+        architecture.require_match(config, config.hf_config, "it")
+
+
+def test_an_explicit_granularity_wins():
+    for granularity, method in {"full": "uniform", "selective": None, None: None}.items():
+        config = hf.transformer_config(
+            models.config("llama"), "fp32", recompute_granularity=granularity, **checkpointing()
+        )
+        assert (config.recompute_granularity, config.recompute_method) == (granularity, method)
 
 
 def test_our_flags_are_taken_only_when_in_force():
@@ -116,6 +137,8 @@ def checkpointing(**options):
         ("llama", {"attention_bias": True}, {}, "attention_bias"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config"),
         ("llama", {"num_hidden_layers": "four"}, {}, "four"),
+        ("llama", {"hidden_size": 32.0}, {}, "hidden_size"),
+        ("llama", {"attention_dropout": None}, {}, "attention_dropout"),
         ("mixtral", {"router_jitter_noise": 0.1}, {}, "router_jitter_noise"),
         ("qwen2_moe", {"use_sliding_window": True}, {}, "use_sliding_window"),
         ("llama", {}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),

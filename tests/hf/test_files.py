@@ -123,7 +123,7 @@ def through_a_model_of_ones_own(root):
     with pytest.raises(ConfigError, match="RoPE is not"):
         hf.export_weights(model, config=root / "llama")
     true = hf.load_config(root / "llama", rope_theta=10000.0, rope_scaling=None)
-    hf.save_pretrained(model, root / "own", config=true)
+    hf.save_pretrained(model, root / "own", config=true, tokenizer=root / "words")
     for name in ("mixtral", "qwen3_moe"):
         experts = hf.build_model(hf.transformer_config(root / name, "bf16"), root / name)
         assert {p.dtype for p in experts[0].parameters()} == {torch.bfloat16}
@@ -135,6 +135,7 @@ def test_other_models_and_file_formats(tmp_path):
     from safetensors.torch import save_file
 
     models.write("llama", tmp_path / "llama")
+    models.write_tokenizer(tmp_path / "words")
     expected = {}
     for name in ("mixtral", "qwen3_moe"):
         model = models.write(name, tmp_path / name)
@@ -145,6 +146,7 @@ def test_other_models_and_file_formats(tmp_path):
     expected["own"] = models.tensors(tmp_path / "llama")
     expected["own"]["lm_head.weight"] = expected["own"]["model.embed_tokens.weight"]
     assert not models.read(tmp_path / "own").config.tie_word_embeddings
+    assert hf.load_tokenizer(tmp_path / "own").eos_token_id == 12
     for name, wanted in expected.items():
         saved = models.tensors(tmp_path / (name if name == "own" else f"{name}.saved"))
         torch.testing.assert_close(saved, wanted, rtol=0, atol=0)

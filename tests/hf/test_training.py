@@ -11,6 +11,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 from tests.hf import models
 from tests.ranks import run_ranks
@@ -35,7 +36,7 @@ def fine_tune(source, target, rows, sizes, update, ddp, overrides, flags):
     model = [wrapper(config, buffers, chunk) for chunk in chunks]
     if buffers.overlap_grad_reduce:
         config.no_sync_func = model[0].no_sync
-    settings = OptimizerConfig(weight_decay=0.0, clip_grad=0.0, **update)
+    settings = OptimizerConfig(weight_decay=0.0, **update)
     optimizer, losses = get_megatron_optimizer(settings, model), []
     for _ in range(STEPS):
         model[0].zero_grad_buffer()
@@ -44,6 +45,9 @@ def fine_tune(source, target, rows, sizes, update, ddp, overrides, flags):
         optimizer.step()
         if flags or ddp:  # as for a rollout; it must not disturb the training
             assert "model.norm.weight" in dict(hf.export_weights(model))
+    if ddp:
+        with pytest.raises(ConfigError, match="pass the wrapped model"):
+            hf.save_pretrained(chunks, target)
     hf.save_pretrained(model, target)
     return logits, [loss.mean().item() for loss in losses if loss is not None]
 
@@ -52,14 +56,17 @@ def fine_tune_each(cases):
     return [fine_tune(*case) for case in cases]
 
 
+@pytest.mark.lane
 def test_tiny_models_train_as_in_transformers(tmp_path):
-    """The last two have their latest update still on other ranks when they are saved."""
+    """With Megatron's default clipping, which needs each shard counted once in the norm."""
     rows, adam = models.text(), {"lr": 1e-3, "adam_eps": 1e-4}
     sharded = {"use_distributed_optimizer": True}
     late = {"overlap_grad_reduce": True, "overlap_param_gather": True, **sharded}
     cases = {
         "qwen3": ({"tensor_model": 2}, adam, {}, {"gradient_checkpointing": True}, {}),
         "qwen2_moe": ({"tensor_model": 2}, adam, {}, {}, {}),
+        "mixtral": ({"context": 2}, adam, {}, {}, {}),
+        # These have their latest update still on other ranks when they are saved.
         "llama": ({}, adam | sharded, late, {}, {}),
     }
     if release.at_least("0.16"):
@@ -70,7 +77,7 @@ def test_tiny_models_train_as_in_transformers(tmp_path):
     for (name, oracle), (_, losses) in zip(oracles.items(), results, strict=True):
         optimizer = torch.optim.Adam(oracle.parameters(), lr=1e-3, eps=1e-4)
         assert losses == pytest.approx(
-            models.fine_tune(oracle, [rows] * STEPS, optimizer), abs=1e-4
+            models.fine_tune(oracle, [rows] * STEPS, optimizer, clip=1.0), abs=1e-4
         )
         tuned = models.read(tmp_path / f"{name}.tuned").state_dict()
         torch.testing.assert_close(tuned, oracle.state_dict(), atol=1e-5, rtol=0)
@@ -89,7 +96,7 @@ def smol():
 @pytest.mark.parametrize(("axis", "size"), [("tensor_model", 3), ("pipeline_model", 2)])
 def test_smollm2(tmp_path, smol, axis, size):
     rows, expected_logits, expected_losses, expected_weights = smol
-    update = {"optimizer": "sgd", "lr": 1e-3, "sgd_momentum": 0.0}
+    update = {"optimizer": "sgd", "lr": 1e-3, "sgd_momentum": 0.0, "clip_grad": 0.0}
     case = SMOL, tmp_path / "tuned", rows, {axis: size}, update, {}, {}, {}
     logits, losses = run_ranks(fine_tune, size, *case)[-1]
     print("largest error", (logits - expected_logits).abs().max(), "losses", losses)
