@@ -58,7 +58,7 @@ class Export:
     def on_all_ranks(self, name: str) -> torch.Tensor:
         whole = self.empty(self.shape(name))
         for box, holder in self.holders[name].items():
-            place = whole[box.index]
+            place = whole[box.slices]
             buffer = place if place.is_contiguous() else self.empty(box.shape)
             if holder == self.rank:
                 torch.cat([view.to(self.dtype) for view in self.mine[box].views], out=buffer)
@@ -78,7 +78,7 @@ class Export:
             return self.mine[next(iter(holders))].read(self.dtype)
         whole = self.empty(self.shape(name))
         for box, holder in holders.items():
-            place = whole[box.index]
+            place = whole[box.slices]
             if holder == owner:
                 torch.cat([view.to(self.dtype) for view in self.mine[box].views], out=place)
             elif place.is_contiguous():

@@ -69,7 +69,7 @@ def _open(folder: Path) -> dict[str, Any]:
             files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
     else:
         raise ConfigError(f"it has no {SINGLE} or {INDEX}; pickled weights are never read")
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in sorted(files):
         if Path(name).name != name:
             raise ConfigError(f"{INDEX} names {name!r}, which is outside the folder")
@@ -80,7 +80,7 @@ def _open(folder: Path) -> dict[str, Any]:
 
 
 def _locate(tensors: dict[str, Any], box: parts.Box, config: Any) -> tuple[Any, tuple[Any, ...]]:
-    name, shape, index = box.name, box.whole, box.index
+    name, shape, index = box.name, box.whole, box.slices
     if name not in tensors:
         name, shape, index = _stacked(box, config)
     if name not in tensors:
@@ -97,10 +97,10 @@ def _stacked(box: parts.Box, config: Any) -> tuple[str, tuple[int, ...], tuple[A
     """Where the box is in transformers 5's own format, which has one tensor for all experts."""
     name = box.name.replace("block_sparse_moe", "mlp")
     if not (match := _EXPERT.fullmatch(name)):
-        return name, box.whole, box.index
+        return name, box.whole, box.slices
     kind = (names.PROJECTIONS + names.MIXTRAL_PROJECTIONS).index(match[3]) % 3
     experts = getattr(config, "num_experts", None) or config.num_local_experts
-    expert, (height, width), (rows, columns) = int(match[2]), box.whole, box.index
+    expert, (height, width), (rows, columns) = int(match[2]), box.whole, box.slices
     if kind == 2:
         return f"{match[1]}.down_proj", (experts, height, width), (expert, rows, columns)
     rows = slice(kind * height + rows.start, kind * height + rows.stop)

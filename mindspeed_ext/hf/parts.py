@@ -21,7 +21,7 @@ class Box(NamedTuple):
     shape: tuple[int, ...]
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + n) for at, n in zip(self.offset, self.shape, strict=True))
 
 
@@ -67,7 +67,8 @@ def split(chunks: list[Any], hf_config: Any) -> tuple[list[Part], list[torch.Ten
     layers = (module for chunk in chunks for module in chunk.modules())
     if not all(getattr(layer, "use_shared_expert_gate", True) for layer in layers):
         raise ConfigError("the model's shared experts have no gate, and Qwen's do")
-    parts, padding = [], []
+    parts: list[Part] = []
+    padding = []
     memory = {_memory(parameter) for chunk in chunks for parameter in chunk.parameters()}
     for shard in megatron.shards(chunks):
         parts += of_shard(shard, chunks[0].config, hf_config)

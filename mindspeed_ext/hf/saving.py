@@ -43,10 +43,10 @@ def save_pretrained(
     draft = team.gather(target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial"))[0]
     leads = team.is_leader()
     try:
-        team.together(what, lambda: leads and _start(draft, export, plan, tokenizer))
+        team.together(what, lambda: _start(draft, export, plan, tokenizer) if leads else None)
         team.together(what, lambda: _require_shared(draft, target))
         _write_weights(what, draft, export, plan)
-        team.together(what, lambda: leads and _publish(draft, target))
+        team.together(what, lambda: _publish(draft, target) if leads else None)
     finally:
         if leads:
             shutil.rmtree(draft, ignore_errors=True)

@@ -34,7 +34,7 @@ def stages(config: Any) -> Iterator[int | None]:
             parallel_state.set_virtual_pipeline_model_parallel_rank(before)
 
 
-def gpt_chunks(config: Any, transformer_engine: bool = False, **arguments: Any) -> list[Any]:
+def gpt_chunks(config: Any, transformer_engine: bool = False, /, **arguments: Any) -> list[Any]:
     """This rank's GPTModel for each virtual stage. `arguments` are GPTModel's."""
     first = parallel_state.get_pipeline_model_parallel_rank() == 0
     last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)

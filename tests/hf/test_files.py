@@ -165,5 +165,5 @@ def test_any_cut_of_fused_attention_rows_finds_its_own(groups, per_group, head, 
     for rank, rows in enumerate(filled.chunk(cuts)):
         shard = ShardedTensor.from_rank_offsets(key, rows, (0, rank, cuts))
         for part in parts.of_shard(shard, config, SimpleNamespace(model_type="llama")):
-            part.write(theirs[part.box.name.split(".")[-2][0]][part.box.index])
+            part.write(theirs[part.box.name.split(".")[-2][0]][part.box.slices])
     assert torch.equal(filled, fused)
