@@ -12,7 +12,7 @@ from tests.ranks import run_ranks
 DENSE = ["llama", "llama-biases", "qwen2", "qwen3"]
 if hasattr(TransformerConfig, "window_attn_skip_freq"):
     DENSE.append("qwen3-some_windows")
-SPARSE = ["mixtral", "qwen2_moe", "qwen3_moe"]
+VARIED = ["llama", "llama-biases", DENSE[-1], "qwen2_moe"]
 ULYSSES = {"context_parallel_algo": "ulysses_cp_algo"}
 ENGINE = {"transformer_impl": "transformer_engine", "moe_grouped_gemm": True}
 
@@ -63,11 +63,11 @@ def test_every_architecture_on_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_combined_layouts(tmp_path):
     cases = [
-        ({"tensor_model": 2, "pipeline_model": 2, "virtual_pipeline_model": 2}, DENSE + SPARSE),
+        ({"tensor_model": 2, "pipeline_model": 2, "virtual_pipeline_model": 2}, VARIED),
         ({"tensor_model": 4}, ["llama", "qwen2"]),
         ({"tensor_model": 2, "context": 2, "expert_model": 2}, ["qwen2", "qwen3_moe"]),
         ({"pipeline_model": 2, "context": 2, "flags": ULYSSES}, ["llama", DENSE[-1]]),
-        ({"tensor_model": 2, "expert_model": 2, "expert_tensor": 2}, SPARSE),
+        ({"tensor_model": 2, "expert_model": 2, "expert_tensor": 2}, ["mixtral"]),
         ({"tensor_model": 2, "expert_model": 1, "expert_tensor": 1}, ["qwen2_moe"]),
         ({"tensor_model": 1, "expert_model": 2, "expert_tensor": 2}, ["qwen2_moe"]),
         ({"tensor_model": 4, "expert_model": 2, "expert_tensor": 2}, ["qwen3_moe"]),

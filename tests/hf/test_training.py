@@ -56,7 +56,6 @@ def fine_tune_each(cases):
     return [fine_tune(*case) for case in cases]
 
 
-@pytest.mark.lane
 def test_tiny_models_train_as_in_transformers(tmp_path):
     """With Megatron's default clipping, which needs each shard counted once in the norm."""
     rows, adam = models.text(), {"lr": 1e-3, "adam_eps": 1e-4}
