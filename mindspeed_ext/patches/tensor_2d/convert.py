@@ -32,10 +32,8 @@ def _halves(mlp: Any) -> int:
 
 def to_nd(mlp: Any) -> None:
     """Its input and output stay as ordinary TP has them."""
-    first, second = (
-        Cut(*(extra.team(f"nd{number}_dim{dim}", "--use-nd-matmul") for dim in (1, 2)))
-        for number in (1, 2)
-    )
+    team = partial(extra.team, needs="--use-nd-matmul")
+    first, second = (Cut(team(f"nd{n}_dim1"), team(f"nd{n}_dim2")) for n in (1, 2))
     (into_first, from_first), (into_second, from_second) = (
         (
             Tiling(cut.outputs.size, cut.inputs.size),

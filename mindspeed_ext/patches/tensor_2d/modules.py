@@ -52,6 +52,8 @@ class Linear(nn.Module):
     before, after: moves of its input and its output among the TP ranks.
     """
 
+    bias: Tensor | None
+
     def __init__(
         self,
         stock: Any,
@@ -87,6 +89,8 @@ class Linear(nn.Module):
         x, bias = matmul.linear(x, self.weight, self.cut), self.bias
         if self.after:
             x = tiles.move(x, self.tp, *self.after)
+            # A recomputed MLP that returned the parameter itself would become its grad_fn.
+            bias = None if bias is None else bias.view_as(bias)
         elif bias is not None:
             bias = _own(bias, self.cut.outputs, self.halves)
         return (x, bias) if self.skip_bias_add or bias is None else (x + bias, None)
@@ -122,6 +126,7 @@ def _without_extra_state(state: dict[str, Any], prefix: str, *args: Any) -> None
 class Norm(nn.Module):
     """A LayerNorm or RMSNorm whose input has its features cut among `team`."""
 
+    bias: Tensor | None
     returns_residual = False
 
     def __init__(self, stock: Any, config: Any, team: Team) -> None:

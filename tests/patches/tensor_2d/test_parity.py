@@ -13,6 +13,7 @@ BIASED = {"add_bias_linear": True, "qk_layernorm": True, "layernorm_zero_centere
 CP2 = {"context_parallel_size": 2}
 PP2 = {"pipeline_model_parallel_size": 2}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+MLP = {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mlp"]}
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
 SHARDED |= {"overlap_param_gather": True}
 
@@ -38,7 +39,7 @@ def test_four_ranks_at_the_extremes():
         "all y": two_d(1, 4, flags=SUMS | OVERLAP, layout={"recompute_granularity": "selective"}),
         "dp": two_d(1, 2, 4, model=BIASED, ddp=SHARDED, layout=FULL),
         "nd defaults": nd(4, 1, 1, model=GPT2),
-        "nd sp": nd(4, 2, 2, model=BIASED, layout={"sequence_parallel": True}),
+        "nd sp": nd(4, 2, 2, model=BIASED, layout=MLP | {"sequence_parallel": True}),
         "nd cp": nd(2, 2, 1, world_size=4, layout=CP2 | {"sequence_parallel": True}),
     }
     assert failures(jobs) == {}
