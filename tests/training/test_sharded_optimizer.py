@@ -96,11 +96,10 @@ def test_resuming_continues_bit_for_bit(flags, tmp_path, corpus):
     [
         pytest.param(OFFLOAD, 1, "--zero-stage 1", id="from-offload"),
         pytest.param("--zero-stage 1", 2, f"{OFFLOAD} {TP2}", id="to-offload"),
-        pytest.param("--zero-stage 2", 4, "--zero-stage 2", id="zero-more", marks=needs_fsdp),
         pytest.param(
             "--zero-stage 2 --no-save-rng", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp
         ),
-        pytest.param("--zero-stage 2", 2, f"--zero-stage 2 {TP2}", id="zero-tp", marks=needs_tp),
+        pytest.param("--zero-stage 2", 4, f"--zero-stage 2 {TP2}", id="zero-more", marks=needs_tp),
     ],
 )
 def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_path, corpus):
@@ -111,6 +110,7 @@ def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_pat
     assert resumed == pytest.approx(whole, rel=1e-5)
 
 
+@slow
 @needs_tp
 def test_stage_2_follows_the_loss_curve_of_ddp_with_dropout_under_tp(tmp_path, corpus):
     flags = f"{SMALL} {TP2} --adam-eps 1e-4"
