@@ -1,24 +1,38 @@
 """Save over existing iteration folders, so that at every moment one whole version can be loaded.
 
-The new version of `iter_N` is written to `new_iter_N`. Two renames swap it in, by way of
-`old_iter_N`. An `old_` folder therefore proves that the drafts of its iteration are complete, in
+The new version of `iter_N` is written to a draft. Two renames swap it in, by way of a folder for
+the old version. Such a folder therefore proves that the drafts of its iteration are complete, in
 every root that is saved together, and whoever finds one finishes the swap.
 """
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
 from mindspeed_ext.errors import ConfigError
 
-_NEW, _OLD = "new_", "old_"
+#: Folders of these names are deleted, so they must be ones that nobody else would choose.
+_NEW, _OLD = "mindspeed_ext.new.", "mindspeed_ext.old."
+#: What a save puts into an iteration's folder. Anything else there is the user's.
+_SAVED = re.compile(
+    r".*\.distcp|mp_rank_[\d_]+|rng|\.metadata(\.tmp)?|(metadata|integrity)\.json"
+    r"|(common|train_state)\.pt|run_config\.yaml"
+)
 #: The folders whose drafts this process is writing.
 _open: set[Path] = set()
 
 
 def _with(prefix: str, folder: Path) -> Path:
     return folder.with_name(prefix + folder.name)
+
+
+def _having(prefix: str, roots: list[Path]) -> set[Path]:
+    """The iteration folders that have a version under `prefix`."""
+    found = (path for root in roots for path in root.glob(f"{prefix}iter_*"))
+    folders = (path.with_name(path.name.removeprefix(prefix)) for path in found)
+    return {folder for folder in folders if re.fullmatch(r"iter_\d+", folder.name)}
 
 
 def redirect(path: str | Path) -> str:
@@ -59,10 +73,10 @@ def begin(folders: list[Path]) -> None:
 def make_drafts(folders: list[Path]) -> None:
     roots = [folder.parent for folder in folders]
     recover(roots)
-    busy = {_with(_NEW, folder) for folder in _open}
-    for prefix in (_OLD, _NEW):
-        for leftover in {path for root in roots for path in root.glob(f"{prefix}iter_*")} - busy:
-            _remove(leftover)
+    for folder in _having(_OLD, roots):
+        _drop_old(folder)
+    for folder in _having(_NEW, roots) - _open:
+        shutil.rmtree(_with(_NEW, folder))
     for folder in folders:
         if folder.is_dir() and any(folder.iterdir()):
             _with(_NEW, folder).mkdir()
@@ -78,13 +92,13 @@ def publish(folders: list[Path]) -> None:
     _swap(folders)
     end(folders)
     for folder in folders:
-        _remove(_with(_OLD, folder))
+        _drop_old(folder)
 
 
 def recover(roots: list[Path]) -> None:
     """Finish a swap that was cut short. Any number of processes may do so at once."""
-    for name in {path.name for root in roots for path in root.glob(f"{_OLD}iter_*")}:
-        _swap([root / name.removeprefix(_OLD) for root in roots])
+    for name in {folder.name for folder in _having(_OLD, roots)}:
+        _swap([root / name for root in roots])
 
 
 def _swap(folders: list[Path]) -> None:
@@ -100,10 +114,18 @@ def _swap(folders: list[Path]) -> None:
         except OSError as error:
             if draft.exists():
                 raise ConfigError(f"{draft} must take the place of {folder}: {error}") from None
+            if not folder.exists():  # it was so far ahead that we set the new version aside
+                old.rename(folder)
 
 
-def _remove(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
-    elif path.exists():
-        shutil.rmtree(path)
+def _drop_old(folder: Path) -> None:
+    """The user's own files move over to the new version. What a link points to stays whole."""
+    old = _with(_OLD, folder)
+    if old.is_symlink():
+        old.unlink()
+    elif old.exists():
+        for entry in list(old.iterdir()):
+            if not (_SAVED.fullmatch(entry.name) or os.path.lexists(folder / entry.name)):
+                folder.mkdir(exist_ok=True)
+                entry.rename(folder / entry.name)
+        shutil.rmtree(old)

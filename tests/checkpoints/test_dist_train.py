@@ -21,13 +21,13 @@ def test_a_swap_that_was_cut_short_is_finished_and_resumes_under_another_placeme
 
     # The first sub-model is between its two renames; the second has not begun.
     for name in ("vit", "gpt"):
-        tracker.folder(root / name, 2).rename(root / name / "new_iter_0000002")
-    earlier.rename(root / "vit" / "old_iter_0000002")
+        tracker.folder(root / name, 2).rename(root / name / "mindspeed_ext.new.iter_0000002")
+    earlier.rename(root / "vit" / "mindspeed_ext.old.iter_0000002")
     (tracker.folder(root / "gpt", 2) / "earlier").mkdir(parents=True)
     (root / tracker.NAME).write_text("2")
     rest = train(tmp_path / "rest", "vit:1 gpt:2,pp2", f"{flags} --load {root}")
     assert progress(rest) == pytest.approx(progress(whole, since=2), rel=1e-5)
-    assert not [*root.glob("*/old_*"), *root.glob("*/new_*")]
+    assert not list(root.glob("*/mindspeed_ext.*"))
 
     (root / tracker.NAME).unlink()
     with pytest.raises(RankError, match=f"iter_0000004 but no {tracker.NAME}"):

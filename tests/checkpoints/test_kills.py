@@ -58,39 +58,40 @@ def _watch(root, journal, fatal):
     sys.addaudithook(audit)
 
 
-def _twenty_points(journal):
-    """Drawn from one iteration's; first of all those around the trackers and the swap."""
+def _draw(journal, count):
+    """From one iteration's points; first of all rank 1's, or those at the trackers and the swap."""
     points = {}
     for rank, number, name in (line.split(maxsplit=2) for line in journal.read_text().splitlines()):
         points[int(rank), int(number)] = name
     order = random.Random(5).sample(sorted(points), len(points)) * 2
-    crucial = [at for at, name in points.items() if "latest" in name or "/" not in name]
-    chosen = [*crucial, *(at for at in order if at not in crucial)][:20]
+    crucial = [at for at in points if at[0] == 1]
+    crucial = crucial or [at for at, name in points.items() if "latest" in name or "/" not in name]
+    chosen = [*crucial, *(at for at in order if at not in crucial)][:count]
     return sorted(chosen, key=order.index)
 
 
 @pytest.mark.slow
-def test_a_job_that_is_killed_at_twenty_points_ends_as_an_undisturbed_one(tmp_path, corpus):
-    job = f"{JOB} --train-iters 30 --exit-interval 22"
-    whole = pretrain(tmp_path, corpus, job, 2)
-    root, journal = tmp_path / "saved", tmp_path / "journal"
-    job += f" --save {root} --load {root}"
+@pytest.mark.parametrize(("world_size", "kills"), [(1, 16), (2, 4)])
+def test_a_job_that_is_killed_ends_as_an_undisturbed_one(tmp_path, corpus, world_size, kills):
+    def run(name, fatal, flags=""):
+        root = tmp_path / name
+        setup = functools.partial(_watch, root, root.with_suffix(".journal"), fatal)
+        flags = f"{JOB} --train-iters {kills + 1} --save {root} --load {root} {flags}"
+        return pretrain(tmp_path, corpus, flags, world_size, setup)
 
-    def run(fatal, flags=""):
-        setup = functools.partial(_watch, root, journal, fatal)
-        return pretrain(tmp_path, corpus, f"{job} {flags}", 2, setup)
-
-    run(None, "--exit-interval 1")
-    points = _twenty_points(journal)
-    assert len(points) == 20
+    whole = run("whole", None, f"--save-interval {kills + 1}")
+    points = _draw(tmp_path / "whole.journal", kills)
+    assert len(points) == kills
+    (saved := tmp_path / "killed.saved").write_text("0\n")
     for fatal in points:
         with pytest.raises(RankError):
-            run(fatal)
-        assert "{} {} ".format(*fatal) in "".join(journal.read_text().splitlines()[-12:])
-        assert tracker.read(root) == int(journal.with_suffix(".saved").read_text().split()[-1])
-    last = tracker.read(root)
-    rest = pretrain(tmp_path, corpus, f"{job} --save-interval 100", 2)
-    assert min(rest[0].losses) > last > 1
+            run("killed", fatal)
+        latest = (tmp_path / "killed.journal").read_text().splitlines()[-12:]
+        assert "{} {} ".format(*fatal) in "".join(latest)
+        last = tracker.read(tmp_path / "killed") or 0
+        assert last == int(saved.read_text().split()[-1])
+    rest = run("killed", None, "--save-interval 100")
+    assert min(rest[0].losses) > last > 0
     assert_identical(rest, whole)
 
 
@@ -111,7 +112,7 @@ def test_a_full_disk_stops_the_job_and_spares_the_last_checkpoint(tmp_path, corp
     job = f"{JOB} --train-iters 3 --save {tmp_path}/saved --load {tmp_path}/saved"
     with pytest.raises(RankError, match="in save_checkpoint"):
         pretrain(tmp_path, corpus, job, 1, _fill_disk)
-    assert (tmp_path / "saved" / "new_iter_0000002").is_dir()
+    assert (tmp_path / "saved" / "mindspeed_ext.new.iter_0000002").is_dir()
     (rest,) = pretrain(tmp_path, corpus, job)
     assert list(rest.losses) == [3]
-    assert not list((tmp_path / "saved").glob("new_*"))
+    assert not list((tmp_path / "saved").glob("mindspeed_ext.*"))
