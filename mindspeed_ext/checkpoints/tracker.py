@@ -41,10 +41,13 @@ def read(root: str | Path) -> int | None:
     return int(text) if text.isdigit() else 0
 
 
-def announce_first_save(root: Path) -> None:
-    """Leave a sign that `root` lacks a tracker because no save has finished yet."""
-    if not (root / NAME).exists():
+def prepare(root: Path, writes_tracker: bool) -> None:
+    """On every rank. If no save has finished, leave a sign that this is why there is no tracker."""
+    try:
         root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot save to {root}: {error}") from None
+    if writes_tracker and not (root / NAME).exists():
         _draft(root / NAME).touch()
 
 

@@ -47,8 +47,7 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
 
     here = state.require_session()
     folders = [folder(root, model.name, iteration) for model in here.placement.config.models]
-    if here.rank == 0:
-        tracker.announce_first_save(Path(root))
+    tracker.prepare(Path(root), here.rank == 0)
     replacing.begin(folders)
     try:
         path = Path(replacing.redirect(folder(root, here.model.name, iteration)))

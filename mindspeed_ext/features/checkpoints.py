@@ -6,6 +6,7 @@ from mindspeed_ext import device
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.checkpoints import (
     devices,
+    incomplete,
     refusals,
     reshardable,
     resharding,
@@ -16,7 +17,10 @@ from mindspeed_ext.patches.checkpoints import (
 )
 from mindspeed_ext.patching import PatchManager
 
-_MODULES = saving, refusals, resuming, streams, resharding, reshardable, devices, vocabulary
+_MODULES = (
+    *(saving, refusals, incomplete, resuming, streams),
+    *(resharding, reshardable, devices, vocabulary),
+)
 
 
 class Checkpoints(Feature):
@@ -32,6 +36,7 @@ class Checkpoints(Feature):
         )
 
     def prepare_args(self, args: Namespace) -> None:
+        saving.check_async(args)
         reshardable.make_default(args)
 
     def validate_args(self, args: Namespace) -> None:

@@ -52,17 +52,71 @@ def test_folders_hold_one_whole_version_however_replacements_end(roots, attempts
         for path in names:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text("0")
+        (notes := folders[0] / "notes.txt").write_text("the user's")
         for version, (fatal, loads) in enumerate([*attempts, (100, True)], start=1):
             with crash_at(fatal):
                 replacing.make_drafts(folders)
                 for path in names:
-                    Path(path.parents[1], "new_iter_0000007", path.name).write_text(str(version))
+                    Path(path.parents[1], "mindspeed_ext.new.iter_0000007", path.name).write_text(
+                        str(version)
+                    )
                 replacing.publish(folders)
             if loads:
                 replacing.recover([folder.parent for folder in folders])
                 (found,) = {path.read_text() for path in names}
         assert found == str(version)
+        assert notes.read_text() == "the user's"
         assert sorted(Path(top).glob("*/*")) == folders
+
+
+def _replace(folder, name):
+    replacing.make_drafts([folder])
+    (folder.with_name(f"mindspeed_ext.new.{folder.name}") / name).touch()
+    replacing.publish([folder])
+
+
+def test_replacing_deletes_only_the_earlier_save(tmp_path):
+    folder = tracker.folder(tmp_path, 7)
+    beside = ["old_iter_0000007", "new_iter_0000007", "mindspeed_ext.old.iter_0000007.copy"]
+    kept = [folder / "exported" / "w", *(tmp_path / name / "w" for name in beside)]
+    for path in [*kept, folder / "__1_0.distcp", folder / "rng" / "r.pt"]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    _replace(folder, "__0_0.distcp")
+    assert set(filter(Path.is_file, tmp_path.rglob("*"))) == {*kept, folder / "__0_0.distcp"}
+
+
+def test_replacing_a_link_spares_what_it_points_to(tmp_path):
+    (archive := tmp_path / "archive").mkdir()
+    (archive / "common.pt").touch()
+    (folder := tracker.folder(tmp_path, 7)).symlink_to(archive)
+    _replace(folder, ".metadata")
+    assert (os.listdir(archive), os.listdir(folder)) == (["common.pt"], [".metadata"])
+
+
+def test_a_reader_that_is_overtaken_by_the_writer_leaves_the_new_version_in_place(tmp_path):
+    (folder := tracker.folder(tmp_path, 7)).mkdir()
+    (folder / "common.pt").touch()
+    replacing.make_drafts([folder])
+    (tmp_path / f"mindspeed_ext.new.{folder.name}" / ".metadata").touch()
+    folder.rename(tmp_path / f"mindspeed_ext.old.{folder.name}")
+    rename = Path.rename
+
+    def late(*args):
+        with mock.patch.object(Path, "rename", rename):
+            if not folder.exists() and args[0] == folder:
+                replacing.publish([folder])
+        return rename(*args)
+
+    with mock.patch.object(Path, "rename", late):
+        replacing.recover([tmp_path])
+    assert sorted(tmp_path.rglob("*")) == [folder, folder / ".metadata"]
+
+
+def test_saving_into_a_file_is_refused_on_any_rank(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=r"cannot save to .*file"):
+        tracker.prepare(tmp_path / "file", writes_tracker=False)
 
 
 def test_a_full_disk_leaves_the_tracker_as_it_was(tmp_path):

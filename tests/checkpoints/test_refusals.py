@@ -1,13 +1,18 @@
 """What cannot be restored stops every rank, by name."""
 
+import contextlib
 import functools
 import os
 import shutil
 
 import pytest
+import torch
+import torch.distributed as dist
 
+from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import tracker
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import release
 from tests.checkpoints.loop import pretrain, wrap
 from tests.ranks import RankError
 from tests.training.launch import needs_script
@@ -25,7 +30,7 @@ def _cut(path):
 def _cases(root):
     """Ways to spoil a checkpoint, and what the error must say."""
     folder = root / FIRST
-    data = max([*folder.glob("*.distcp"), *folder.glob("mp_rank_01/model*")])
+    data = max([*folder.glob("*.distcp"), *folder.glob("mp_rank_00_001/model*")])
     trackers = list(root.glob("latest_*"))
 
     def lose_trackers():
@@ -40,7 +45,11 @@ def _cases(root):
         lose_trackers()
         shutil.copytree(folder, root, dirs_exist_ok=True)
 
+    moments = [
+        (path.unlink, f"{path} is missing") for path in folder.glob("mp_rank_00_001/distrib*")
+    ]
     return [
+        *moments,
         (lambda: _cut(data), f"{data} is truncated"),
         (data.unlink, f"{data} is missing"),
         (lambda: shutil.rmtree(folder), f"{folder} is missing"),
@@ -50,9 +59,19 @@ def _cases(root):
     ]
 
 
-def _load_spoiled(root):
-    import torch.distributed as dist
+@contextlib.contextmanager
+def _one_more_weight(chunks):
+    """On the last pipeline stage only."""
+    from megatron.training.checkpointing import unwrap_model
 
+    (model,) = unwrap_model(chunks)
+    if model.post_process:
+        model.extra = torch.nn.Parameter(torch.ones(3))
+    yield
+    model.extra = None
+
+
+def _load_spoiled(root):
     def on_first_rank(action):
         dist.barrier()
         if dist.get_rank() == 0:
@@ -64,11 +83,17 @@ def _load_spoiled(root):
         shutil.copytree(root.with_name("copy"), root)
 
     def load(original, *args, **kwargs):
-        for spoil, message in _cases(root):
-            on_first_rank(spoil)
+        def refused(message):
             with pytest.raises(ConfigError, match=message):
                 original(*args, **kwargs)
+            settings.get().consumed_train_samples = 0  # which Megatron's next load asserts
+
+        for spoil, message in _cases(root):
+            on_first_rank(spoil)
+            refused(message)
             on_first_rank(restore)
+        with _one_more_weight(args[0]):
+            refused(r"lacks 1 of .* extra")
         return original(*args, **kwargs)
 
     wrap("megatron.training.checkpointing.load_checkpoint", load)
@@ -76,12 +101,13 @@ def _load_spoiled(root):
 
 @pytest.mark.parametrize("form", ["torch_dist", pytest.param("torch", marks=pytest.mark.slow)])
 def test_damage_is_refused_by_name_on_every_rank(tmp_path, corpus, form):
-    root, flags = tmp_path / "saved", f"{JOB} --ckpt-format {form} --tensor-model-parallel-size 2"
+    root, flags = tmp_path / "saved", f"{JOB} --ckpt-format {form} --pipeline-model-parallel-size 2"
+    flags += " --num-layers 2 --use-distributed-optimizer"
     pretrain(tmp_path, corpus, f"{flags} --save {root}", 2)
     shutil.copytree(root, tmp_path / "copy")
     flags += f" --load {root} --train-iters 2 --override-opt_param-scheduler"
     rest = pretrain(tmp_path, corpus, flags, 2, functools.partial(_load_spoiled, root))
-    assert list(rest[0].losses) == [2]
+    assert list(rest[1].losses) == [2]
 
 
 @pytest.mark.slow
@@ -96,3 +122,9 @@ def test_a_job_that_differs_in_what_cannot_carry_over_is_refused(tmp_path, corpu
     ]:
         with pytest.raises(RankError, match=f"ConfigError: .*{message}"):
             pretrain(tmp_path, corpus, f"{flags} {change}", world_size)
+
+
+@pytest.mark.skipif(not release.at_least("0.21"), reason="earlier releases have their own writer")
+def test_async_save_is_refused_before_the_job_starts(tmp_path, corpus):
+    with pytest.raises(RankError, match=r"ConfigError: --async-save .* nvidia-resiliency-ext"):
+        pretrain(tmp_path, corpus, f"{JOB} --save {tmp_path} --async-save")

@@ -1,6 +1,5 @@
 """Where Megatron's loading would exit with status 0, or start afresh, stop and say why."""
 
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from mindspeed_ext.checkpoints import damage, index, replacing, tracker
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints.saving import MODULE
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
 
@@ -25,6 +24,12 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
+def refuse_any(fault: str | None) -> None:
+    """On every rank: raise the first rank's fault, if any has one."""
+    if fault := next(filter(None, from_all_ranks(fault)), None):
+        raise ConfigError(f"cannot load the checkpoint: {fault}")
+
+
 @PATCHES.wrap(
     f"{MODULE}._get_checkpoint_format",
     reason="A damaged file ends some ranks with status 0, or with an error that names no file.",
@@ -36,8 +41,7 @@ def refuse_damage(original: Callable[..., str], name: str, *args: Any, **kwargs:
         folder = Path(name)
         replacing.recover([folder.parent])
         fault = None if dist.is_initialized() and dist.get_rank() else _folder_fault(folder)
-        if fault := next(filter(None, from_all_ranks(fault or _own_fault(folder))), None):
-            raise ConfigError(f"cannot load the checkpoint: {fault}")
+        refuse_any(fault or _own_fault(folder))
     return original(name, *args, **kwargs)
 
 
@@ -106,34 +110,6 @@ def refuse_fresh_start(original: Callable[..., Any], *args: Any, **kwargs: Any) 
         if stop.code:
             raise
         raise ConfigError(f"cannot load {load}; Megatron's log says why") from stop
-
-
-@PATCHES.wrap(
-    f"{MODULE}.load_checkpoint",
-    reason="It retries a failed load leniently, and leaves the missing weights as they were.",
-    since="0.16",
-)
-def refuse_missing_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from megatron.core.utils import unwrap_model
-
-    given = bind(original, args, kwargs).arguments
-    if not (given["strict"] and is_strict()):
-        return original(*args, **kwargs)
-    missing: set[str] = set()
-
-    def note(module: Any, keys: Any) -> None:
-        missing.update(dict(module.named_parameters()).keys() & keys.missing_keys)
-
-    with contextlib.ExitStack() as hooks:
-        for chunk in unwrap_model(given["ddp_model"]):
-            hooks.enter_context(chunk.register_load_state_dict_post_hook(note))
-        result = original(*args, **kwargs)
-    if missing:
-        raise ConfigError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}. "
-            "Transformer Engine's layers name some weights differently in `--ckpt-format torch`."
-        )
-    return result
 
 
 def is_strict() -> bool:

@@ -35,6 +35,7 @@ class _Load:
 
     wants_rng: bool
     wants_optimizer: bool
+    trains: bool
     #: The checkpoint's arguments and other unsharded values, which Megatron reads first.
     common: dict[str, Any] | None = None
     folder: Path | None = None
@@ -53,7 +54,9 @@ _load: ContextVar[_Load | None] = ContextVar("load", default=None)
 )
 def restore_or_reseed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
-    load = _Load(_wants(given, "rng"), _wants(given, "optim") and given["optimizer"] is not None)
+    has_optimizer = given["optimizer"] is not None
+    trains = has_optimizer and not settings.get().skip_train
+    load = _Load(_wants(given, "rng"), _wants(given, "optim") and has_optimizer, trains)
     token = _load.set(load)
     try:
         result = original(*args, **kwargs)
@@ -103,7 +106,8 @@ def compare_jobs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     result = saved, name, release, _ = original(*args, **kwargs)
     if saved and not (finetune or release):
         load.folder = Path(name).parents[1] if str(name).endswith(".pt") else Path(str(name))
-        _check_sample_order(saved.get("args"))
+        if load.trains:
+            _check_sample_order(saved.get("args"))
         _settle_streams(load, saved)
     return result
 

@@ -1,9 +1,11 @@
 """Megatron's saves, made safe against a kill or a full disk at any moment."""
 
 import builtins
+import importlib.util
 import io
 import logging
 import shutil
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any
 from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import state
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -19,6 +23,21 @@ MODULE = "megatron.training.checkpointing"
 _IN_PLACE = "It rewrites its tracker in place, where a kill or a full disk leaves it empty."
 #: The folders that this process has saved to.
 _saved: set[Path] = set()
+
+
+def check_async(args: Namespace) -> None:
+    """Megatron would fail on an import, after it has set up the job."""
+    flag = vars(args).get
+    if not (flag("async_save") and release.at_least("0.19")):
+        return
+    has_own = not release.at_least("0.21")
+    if has_own and (flag("async_strategy") == "mcore" or not flag("use_persistent_ckpt_worker")):
+        return
+    if not importlib.util.find_spec("nvidia_resiliency_ext"):
+        raise ConfigError(
+            f"--async-save on megatron-core {release.version()} needs nvidia-resiliency-ext, "
+            "which is made for CUDA and is not installed. Leave the flag out."
+        )
 
 
 def destination(given: dict[str, Any]) -> Path | None:
@@ -45,8 +64,8 @@ def keep_earlier_version(original: Callable[..., Any], *args: Any, **kwargs: Any
     if folder in _saved:
         maybe_finalize_async_save(blocking=True)
     _saved.add(folder)
-    if first := dist.get_rank() == 0:
-        tracker.announce_first_save(folder.parent)
+    first = dist.get_rank() == 0
+    tracker.prepare(folder.parent, first)
     replacing.begin([folder])
     try:
         return original(*args, **kwargs)

@@ -9,7 +9,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import replacing, replica_streams
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
-from mindspeed_ext.patches.checkpoints.refusals import from_all_ranks
+from mindspeed_ext.patches.checkpoints.refusals import refuse_any
 from mindspeed_ext.patches.checkpoints.saving import MODULE, destination
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -71,7 +71,6 @@ def restore_own(folder: Path) -> None:
             record = replica_streams.read(file)
     except ConfigError as error:
         fault = str(error)
-    if fault := next(filter(None, from_all_ranks(fault)), None):
-        raise ConfigError(f"cannot load the checkpoint: {fault}")
+    refuse_any(fault)
     if record:
         get_cuda_rng_tracker().set_states(streams.restore(**record))
