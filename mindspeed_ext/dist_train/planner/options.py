@@ -12,6 +12,7 @@ from mindspeed_ext.dist_train.config import FROZEN_AHEAD, SubModel
 from mindspeed_ext.dist_train.planner import stages
 from mindspeed_ext.dist_train.planner.prediction import Problem
 from mindspeed_ext.dist_train.planner.stages import StageCost
+from mindspeed_ext.errors import ConfigError
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 MOST_STAGES, MOST_ENCODER_STAGES = 32, 4
@@ -57,13 +58,29 @@ class Options:
         value = self.model.args.get
         heads = value("num_query_groups") or value("num_attention_heads") or 1
         length = (value("seq_length") or 1) // self.model.context_parallel_size
-        return self._choices(
-            TP, divisors(gcd(heads, length, self.problem.machine.devices_per_node))
-        )
+        widths = (value(name) or 0 for name in ("ffn_hidden_size", "moe_ffn_hidden_size"))
+        most = gcd(heads, length, *widths, self.problem.machine.devices_per_node)
+        if value("num_experts") and value("sequence_parallel") is False:  # experts need it for TP
+            most = 1
+        return self._choices(TP, divisors(most))
 
     def _pps(self) -> list[int]:
         most = MOST_STAGES if self.model is self.problem.config.last else MOST_ENCODER_STAGES
-        return self._choices(PP, list(range(1, min(most, self.cost.layers) + 1)))
+        usual = filter(self._suits_ends, range(1, min(most, self.cost.layers) + 1))
+        return self._choices(PP, list(usual))
+
+    def _suits_ends(self, pp: int) -> bool:
+        """Whether `pp` stages can have the first and last stages that the file sets, if any."""
+        given = self.model.args
+        ends = [given[key] for key in (stages.FIRST, stages.LAST) if key in given]
+        if not ends:
+            return True
+        try:
+            placed = replace(self.model, pipeline_model_parallel_size=pp)
+            stages.layers_by_stage(placed, self.cost.layers)
+        except ConfigError:
+            return False
+        return pp > 1 or not any(ends)
 
     def _layouts(self, world: int) -> list[tuple[SubModel, list[StageCost]]]:
         models = (model for grid in self.grids.get(world, ()) for model in self._on(world, *grid))

@@ -100,7 +100,8 @@ def _nothing_fits(problem: Problem, over: list[Prediction]) -> ConfigError:
         return ConfigError(
             f"no placement uses exactly {problem.world_size} devices. Each sub-model's DP size "
             f"times its micro-batch size must divide --global-batch-size "
-            f"{problem.global_batch_size}, TP its heads, and the file's own sizes must hold."
+            f"{problem.global_batch_size}, TP its heads and MLP size, and the file's own sizes "
+            "must hold."
         )
     least = min((max(prediction.memory) for prediction in over), default=0)
     nearest = f" The nearest that was simulated needs {least / 2**30:.3g} GB." * bool(over)

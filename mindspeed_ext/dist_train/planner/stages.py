@@ -128,6 +128,6 @@ def _state(model: SubModel, cost: Cost, machine: Machine, part: float, ends: int
         resident += count * (_GRADIENT_BYTES + moments / shards)
         scatter = machine.gather(count * _GRADIENT_BYTES, copies, reach)
         reduce += scatter * (1 if machine.sharded_optimizer else 2)
-        update += cost.update * count / cost.parameters / shards
+        update += cost.update * count / max(cost.parameters, count) / shards
         update += machine.gather(count * machine.width, shards, reach)
     return {"resident": resident, "reduce": reduce, "update": update}

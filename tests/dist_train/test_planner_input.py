@@ -1,0 +1,39 @@
+"""What a file sets must narrow the search, and not end it or lead to a refusal in training."""
+
+import pytest
+
+from mindspeed_ext.dist_train.config import Config, SubModel
+from mindspeed_ext.dist_train.costs import Machine
+from mindspeed_ext.dist_train.planner.options import Options
+from mindspeed_ext.dist_train.planner.prediction import Problem
+from mindspeed_ext.dist_train.planner.search import search
+from mindspeed_ext.dist_train.planner.stages import FIRST, LAST
+
+SHAPE = {"num_layers": 8, "hidden_size": 512, "num_attention_heads": 8, "seq_length": 512}
+
+
+def posed(args, cost=()):
+    config = Config("", (SubModel("gpt", 1, args=SHAPE | args, cost=dict(cost)),))
+    return Problem(config, {"gpt": frozenset()}, 4, 8, Machine())
+
+
+@pytest.mark.parametrize(
+    ("args", "tps", "pps"),
+    [
+        ({}, {1, 2, 4}, {1, 2, 3, 4}),
+        ({FIRST: 3}, {1, 2}, {2}),
+        ({FIRST: 1, LAST: 1}, {1}, {3, 4}),
+        ({FIRST: None}, {1, 2, 4}, {1, 2, 4}),
+        ({"ffn_hidden_size": 1026}, {1, 2}, {1, 2, 3, 4}),
+        ({"num_experts": 2, "sequence_parallel": False}, {1}, {1, 2, 3, 4}),
+    ],
+)
+def test_only_degrees_that_suit_the_arguments_are_tried(args, tps, pps):
+    problem = posed(args)
+    grids = [g for own in Options(problem, problem.config.last).grids.values() for g in own]
+    assert ({tp for tp, _, _ in grids}, {pp for _, pp, _ in grids}) == (tps, pps)
+    assert search(problem).best.config.last.pipeline_model_parallel_size in pps
+
+
+def test_fewer_parameters_than_the_embedding_has():
+    assert search(posed({}, {"parameters": 0, "vocab_size": 100})).best.step_time > 0
