@@ -32,9 +32,10 @@ class Guest:
         if model.training != host.training:
             model.train(host.training)
         own = get_model_config(model)
-        for name in ("timers", "grad_scale_func", "finalize_model_grads_func"):
+        for name in ("timers", "finalize_model_grads_func"):
             setattr(own, name, getattr(config, name))
         if host.training and self.optimizer is not None:
+            own.grad_scale_func = self.optimizer.scale_loss  # a frozen host has no loss scale
             model.zero_grad_buffer()
         return model
 
