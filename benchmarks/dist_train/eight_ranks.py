@@ -172,19 +172,16 @@ def run_ours(problem, folder: Path, path: str, size: int) -> float:
 def start(pool, folder: Path, weight: str) -> list[tuple]:
     """For each side: its name, layout, predicted seconds and bytes, ideal seconds, and its run."""
     problem = workloads.problem(workloads.LARGE, weight)
-    (layout, *expected), plan, ranks = (
-        uniform.best(problem),
-        search(problem).best,
-        problem.world_size,
-    )
+    (layout, *expected), plan = uniform.best(problem), search(problem).best
+    ranks, ideal = problem.world_size, problem.ideal  # cached before a thread pickles the problem
     (path := folder / f"{weight}.yaml").write_text(files.text(plan, ""))
     theirs = pool.submit(run_ranks, run_uniform, ranks, problem, folder, layout)
     ours = pool.submit(
         run_ranks, run_ours, ranks, problem, folder, str(path), plan.micro_batch_size
     )
     return [
-        ("uniform", layout.describe(ranks), *expected, problem.ideal, theirs),
-        ("ours", describe(plan), plan.step_time, max(plan.memory), problem.ideal, ours),
+        ("uniform", layout.describe(ranks), *expected, ideal, theirs),
+        ("ours", describe(plan), plan.step_time, max(plan.memory), ideal, ours),
     ]
 
 

@@ -153,7 +153,8 @@ def run_ours(problem, path: str, size: int, repeats: int) -> float:
 
 
 def best_of(call, repeats: int = 5) -> tuple[float, ...]:
-    """`call` is a generator. The least milliseconds that each of its stretches takes."""
+    """`call` is a generator. The least milliseconds that each stretch takes the slower rank."""
+    import torch
     import torch.distributed as dist
 
     def stretches():
@@ -163,8 +164,9 @@ def best_of(call, repeats: int = 5) -> tuple[float, ...]:
             yield (now := time.perf_counter()) - start
             start = now
 
-    runs = [list(stretches()) for _ in range(repeats)]
-    return tuple(1e3 * min(times) for times in zip(*runs, strict=True))
+    runs = torch.tensor([list(stretches()) for _ in range(repeats)])
+    dist.all_reduce(runs, dist.ReduceOp.MAX)  # a step, too, waits for the slower
+    return tuple((1e3 * runs.amin(0)).tolist())
 
 
 def measure(problem) -> tuple[dict, dict]:
@@ -194,6 +196,7 @@ def measure_one(problem, own, reduce_ms: float) -> dict:
         yield
 
     def update():
+        model.finish_grad_sync()
         optimizer.step()
         model.zero_grad_buffer()
         yield
@@ -205,8 +208,8 @@ def measure_one(problem, own, reduce_ms: float) -> dict:
         "forward_ms": forward,
         "backward_ms": backward,
         "overhead_ms": max(sum(short) - few * (forward + backward), 0),
-        # Each of the two ranks updates half, and the planner adds the gathering of weights itself.
-        "update_ms": 2 * max(best_of(update)[0] - parameters * reduce_ms / 2, 0),
+        # Each of the two ranks updates half. The planner adds an all-reduce's worth of traffic.
+        "update_ms": 2 * max(best_of(update)[0] - parameters * reduce_ms, 0),
     }
 
 
