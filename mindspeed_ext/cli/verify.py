@@ -13,6 +13,7 @@ os.environ.setdefault("MINDSPEED_EXT_DEVICE", "cpu")
 
 from mindspeed_ext.cli import plan_args, plan_dist_train, plan_model
 from mindspeed_ext.dist_train import flags as dist_train
+from mindspeed_ext.high_availability import flags as replicas
 from mindspeed_ext.local_ranks import RankError
 from mindspeed_ext.parallel import flags as layout_flags
 from mindspeed_ext.parallel import summary
@@ -35,9 +36,12 @@ def prepare(argv: list[str], folder: Path) -> tuple[Job, bool]:
     """Check the job at its real size, and say which tiny job stands in for it."""
     args, ours, passed_over = _parse(argv)
     values = vars(args)
+    if args.enable_high_availability:
+        _keep_replicas_only(args)
     job: Job
     if config := dist_train.read(args):
         plan_dist_train.build(config, *plan_args.parse(argv))
+        passed_over += sub_models.check(config, values)
         job, changes = sub_models.prepare(config, values, ours, folder)
         shape = f"{len(config.models)} sub-models on {job.world_size} ranks"
     else:
@@ -53,6 +57,18 @@ def prepare(argv: list[str], folder: Path) -> tuple[Job, bool]:
         print(f"Not part of the check: {' '.join(passed_over)}")
     print(f"{shape}\n{tiny.describe(job)}", flush=True)
     return job, args.verbose
+
+
+def _keep_replicas_only(args: Namespace) -> None:
+    """Of high availability, the layout has the replicas. The rescue is not part of a step."""
+    if args.dist_train or args.zero_stage == 2:
+        raise ConfigError(f"{replicas.FLAG} supports neither --dist-train nor --zero-stage 2.")
+    args.num_distributed_optimizer_instances = args.num_distributed_optimizer_instances or 1
+    count = replicas.count_replicas(args)
+    replicas.check_layout(layout_flags.layout_from(vars(args), args.world_size), count)
+    if args.use_distributed_optimizer or args.zero_stage:
+        args.num_distributed_optimizer_instances = count
+    args.enable_high_availability, args.optimizer_replica_num = False, None
 
 
 def show(report: Report) -> int:

@@ -7,6 +7,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import (
     datasets,
+    gradients,
     imports,
     kernels,
     norms,
@@ -52,6 +53,7 @@ class Compatibility(Feature):
             patch_set.register(patch_manager)
         for module in (
             imports,
+            gradients,
             torch_optimizers,
             datasets,
             kernels,

@@ -52,3 +52,13 @@ def only_with_parameters(
 )
 def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{**kwargs, "qk_l2_norm": True})
+
+
+@PATCHES.wrap(
+    "megatron.core.tensor_parallel.random.CheckpointWithoutOutput.__init__",
+    reason="It takes `fp8=False` for true, and so recomputing a norm needs Transformer Engine.",
+    since="0.16",
+    until="0.20",
+)
+def without_fp8(original: Callable[..., None], checkpoint: Any, fp8: Any = None) -> None:
+    original(checkpoint, fp8 or None)

@@ -64,7 +64,7 @@ CARRIED: dict[str, dict[str, dict[str, Any]]] = {
 
 #: Flags that the tiny job follows in kind, at its own size.
 _FOLLOWED: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(SIZES, _COUNT),
+    **{name: _COUNT for name in SIZES if name != "expert_num_distributed_optimizer_instances"},
     "hierarchical_context_parallel_sizes": {"type": int, "nargs": "+"},
     "cp_comm_type": {"nargs": "+"},
     "use_tp_pp_dp_mapping": _ON,
@@ -105,14 +105,19 @@ _ALIASES = {
     "average_in_collective": ["--ddp-average-in-collective"],
 }
 
-#: Flags that make another kind of model or pipeline, about which our result would say nothing.
+#: Flags that make another kind of model or sharding, about which our result would say nothing.
 OTHER_MODELS = (
     "--multi-latent-attention",
     "--experimental-attention-variant",
     "--hybrid-layer-pattern",
     "--hybrid-override-pattern",
     "--heterogeneous-layers-config-path",
+    "--expert-num-distributed-optimizer-instances",
     "--pipeline-model-parallel-layout",
+    "--mtp-num-layers",
+    "--use-megatron-fsdp",
+    "--use-custom-fsdp",
+    "--use-torch-fsdp2",
 )
 
 

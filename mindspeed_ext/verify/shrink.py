@@ -13,7 +13,6 @@ _LEVELS = "hierarchical_context_parallel_sizes"
 #: Each setting that is a number of ranks, and the setting or axis that it must divide.
 _PARTS = {
     "num_distributed_optimizer_instances": "dp_cp",
-    "expert_num_distributed_optimizer_instances": "edp",
     "ulysses_degree_in_cp": "cp",
     "cp_window_size": "ring",
     "tp_x": "tp",

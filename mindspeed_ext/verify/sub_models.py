@@ -8,9 +8,10 @@ from typing import Any
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.hccl.job import flag
 from mindspeed_ext.parity.job import MultimodalJob
-from mindspeed_ext.verify import shrink, tiny
-from mindspeed_ext.verify.flags import Values
+from mindspeed_ext.verify import real_size, shrink, tiny
+from mindspeed_ext.verify.flags import ENDS, Values
 from mindspeed_ext.verify.shrink import MOST_RANKS
 
 #: The keys of an entry that decide where and when it runs.
@@ -18,6 +19,28 @@ _PLACING = (
     *("name", "world_size", *DEGREES),
     *("forward_only", "main_dp", "inputs", "shares", "span", "run_ahead"),
 )
+#: What the tiny sub-models cannot follow.
+_UNSERVED = (
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "hierarchical_context_parallel_sizes",
+    "num_distributed_optimizer_instances",
+    *ENDS,
+)
+_UNEVEN = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+
+
+def check(config: Config, values: Values) -> list[str]:
+    """Refuse the sub-models' real sizes, and return the settings that the tiny ones leave out."""
+    for name in _UNSERVED:
+        if values[name] and (values[name] != 1 or name in ENDS or "layers" in name):
+            raise ConfigError(f"there are no tiny sub-models for {flag(name)}.")
+    for model in config.models:
+        batch = {} if model is config.main else {"global_batch_size": None}
+        with model.blamed():
+            real_size.check(_own(model, values) | model.args | batch)
+    uneven = [flag(name) for name in _UNEVEN if (values | config.last.args)[name]]
+    return uneven + [f"{model.name}.args" for model in config.models[:-1] if model.args]
 
 
 def prepare(

@@ -22,7 +22,7 @@ def job_fields(values: Values, layouts: list[Layout]) -> Values:
     # A multiple of every number of ranks that share a head, a sequence or a matrix.
     unit = math.lcm(*(n for layout in layouts for n in (layout.tp * layout.cp, layout.etp)))
     job["model"] |= _dense(values, unit, layouts[-1].tp) | _experts(values, unit, layouts[-1].ep)
-    job["model"]["num_layers"] = max(2, math.lcm(*(layout.pp for layout in layouts)))
+    job["model"]["num_layers"] = max(2, _depth(values) * math.lcm(*(at.pp for at in layouts)))
     if values["use_rotary_position_embeddings"]:
         job["gpt"]["position_embedding_type"] = "rope"
     job["gpt"]["share_embeddings_and_output_weights"] = not values[
@@ -67,6 +67,11 @@ def gpt_job_fields(values: Values) -> Values:
     else:
         job["layout"] |= dict.fromkeys(ENDS, False)
     return job
+
+
+def _depth(values: Values) -> int:
+    """Layers enough, in one stage, for each kind of context parallelism to have one."""
+    return len(set(values["cp_comm_type"] or [None]))
 
 
 def _cycle(kinds: list[str], layers: int) -> list[str]:
@@ -121,12 +126,13 @@ def _pipeline(values: Values, pp: int) -> tuple[int, Values]:
         overlap = not values["no_overlap_p2p_communication"]
         fields = {"overlap_p2p_comm": overlap, "batch_p2p_comm": not overlap}
         fields["virtual_pipeline_model_parallel_size"] = chunks
+    depth = chunks * _depth(values)
     short = [end for end in ("first", "last") if values[f"decoder_{end}_pipeline_num_layers"]]
     if short:
-        fields |= {f"num_layers_in_{end}_pipeline_stage": chunks for end in short}
-        return chunks * (2 * pp - len(short)), fields
+        fields |= {f"num_layers_in_{end}_pipeline_stage": depth for end in short}
+        return depth * (2 * pp - len(short)), fields
     ends = sum(bool(values[name]) for name in ENDS)
-    return (2 * chunks * pp - ends if ends else chunks * pp), fields
+    return (2 * depth * pp - ends if ends else depth * pp), fields
 
 
 def describe(job: Job) -> str:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from mindspeed_ext.cli import main
+from mindspeed_ext.cli.verify import prepare
 from tests.dist_train import configs
 from tests.training.launch import BASE, LLAMA
 
@@ -82,8 +83,22 @@ def test_a_large_job_is_shrunk_and_told_how(capsys, line, shrunk):
     assert shrunk in out
 
 
+def test_the_tiny_job_has_every_kind_of_attention_and_the_replicas(tmp_path):
+    line = (
+        "--world-size 4 --context-parallel-size 2 --cp-comm-type p2p a2a all_gather p2p "
+        "--num-layers 4 --zero-stage 1 --enable-high-availability"
+    )
+    job, _ = prepare(line.split(), tmp_path)
+    assert job.layout["cp_comm_type"] == ["p2p", "a2a", "all_gather"]
+    assert job.ddp["num_distributed_optimizer_instances"] == 2
+
+
 def test_sub_models_are_shrunk_and_verified(capsys, tmp_path):
     path = configs.write(tmp_path, "vit:24 gpt:8,tp8")
+    _, out = verify(
+        capsys, f"--world-size 32 --dist-train --dist-train-config {path} --ffn-hidden-size 20"
+    )
+    assert "'gpt': --ffn-hidden-size 20" in out
     code, out = verify(capsys, f"--world-size 32 --dist-train --dist-train-config {path} {LLAMA}")
     assert code == 0, out
     assert "vit: world-size 24 -> 2" in out and "2 sub-models on 4 ranks" in out
@@ -97,6 +112,8 @@ def test_sub_models_are_shrunk_and_verified(capsys, tmp_path):
         ("64 --tensor-model-parallel-size 8 --num-attention-heads 12", "--num-attention-heads 12"),
         ("64 --micro-batch-size 2 --global-batch-size 64", "--global-batch-size 64"),
         ("2 --multi-latent-attention", "no tiny model for --multi-latent-attention"),
+        ("2 --use-megatron-fsdp", "no tiny model for --use-megatron-fsdp"),
+        ("3 --enable-high-availability", "DP x CP size 3"),
         ("2 $MODEL_ARGS", "$MODEL_ARGS was not expanded"),
         ("2 --recompute-granularity full", "Megatron refuses this job"),
         ("2 --zero-stage 2 --pipeline-model-parallel-size 2", "--zero-stage 2"),

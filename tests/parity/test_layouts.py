@@ -59,6 +59,13 @@ DENSE = [
     case("full-recompute", 2, layout(tp=2, sp=True, **FULL_RECOMPUTE), lane),
     case("selective-recompute", 1, layout(recompute_granularity="selective"), lane),
     case("gpt2-tp2-sp-pp2", 4, layout(tp=2, sp=True, pp=2), lane, model=GPT2, gpt=TIED),
+    case(
+        "recomputed-mlp-with-bias",
+        1,
+        layout(recompute_granularity="selective", recompute_modules=["layernorm", "mlp"]),
+        lane,
+        model=GPT2,
+    ),
     case("qk-norm-tp2", 2, layout(tp=2), model={"qk_layernorm": True}),
     case("zero-centred", 2, layout(tp=2, sp=True), model={"layernorm_zero_centered_gamma": True}),
     case("tp2-no-initialization", 2, layout(tp=2, perform_initialization=False), lane),
@@ -96,6 +103,14 @@ EXPERTS = [
         lane,
         model=MOE,
         flags={"optimization_level": 0},
+    ),
+    case(
+        "moe-router-losses-per-token",
+        2,
+        layout(tp=2, sp=True),
+        lane,
+        model=MOE
+        | {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1, "calculate_per_token_loss": True},
     ),
     case("moe-recompute", 2, layout(ep=2, **FULL_RECOMPUTE), model=MOE),
     case(

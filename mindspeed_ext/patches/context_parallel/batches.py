@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.parallel.attention.documents import Documents, positions
-from mindspeed_ext.patches import release
 from mindspeed_ext.patches.context_parallel.limits import is_ours
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet, bind
@@ -86,19 +85,3 @@ def one_mean_a_microbatch(original: Callable[..., Any], *args: Any, **kwargs: An
 
     call.arguments["loss_func"] = weighted
     return original(*call.args, **call.kwargs)
-
-
-@PATCHES.wrap(
-    "megatron.core.pipeline_parallel.schedules.forward_step",
-    reason="Each rank holds a part of the router's losses, and the parts are averaged, not summed.",
-    until="0.17",
-)
-def whole_router_losses(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-
-    config, result = bind(original, args, kwargs).arguments["config"], original(*args, **kwargs)
-    size, experts = config.context_parallel_size, getattr(config, "num_moe_experts", None)
-    averaged = not release.at_least("0.13") or getattr(config, "calculate_per_token_loss", False)
-    if size > 1 and experts and averaged and is_ours(config):
-        MoEAuxLossAutoScaler.main_loss_backward_scale.mul_(size)
-    return result

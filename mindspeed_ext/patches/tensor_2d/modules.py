@@ -89,8 +89,6 @@ class Linear(nn.Module):
         x, bias = matmul.linear(x, self.weight, self.cut), self.bias
         if self.after:
             x = tiles.move(x, self.tp, *self.after)
-            # A recomputed MLP that returned the parameter itself would become its grad_fn.
-            bias = None if bias is None else bias.view_as(bias)
         elif bias is not None:
             bias = _own(bias, self.cut.outputs, self.halves)
         return (x, bias) if self.skip_bias_add or bias is None else (x + bias, None)
