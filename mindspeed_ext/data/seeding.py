@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 import wrapt
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 #: A batch as the sampler hands it over: runs of indices, each with the seed to read it under.
 Runs = list[tuple[int, list[int]]]
@@ -37,14 +38,14 @@ class Scratch:
     @contextmanager
     def lent(self) -> Iterator[None]:
         python, cpu = random.getstate(), torch.default_generator.get_state()
-        bits = numpy.random.get_bit_generator()  # swapping it is cheaper than copying its state
-        numpy.random.set_bit_generator(self._bits)
+        bits = get_bit_generator()  # swapping it is cheaper than copying its state
+        set_bit_generator(self._bits)
         try:
             yield
         finally:
             random.setstate(python)
             torch.default_generator.set_state(cpu)
-            numpy.random.set_bit_generator(bits)
+            set_bit_generator(bits)
 
 
 class SeededDataset(wrapt.ObjectProxy):

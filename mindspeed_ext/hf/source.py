@@ -45,7 +45,7 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"this needs {error.name}: pip install 'mindspeed-ext[hf]'") from error
+        raise ConfigError(f"this needs {error.name}: pip install {error.name}") from error
 
 
 @contextmanager
