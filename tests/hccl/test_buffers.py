@@ -58,9 +58,10 @@ def test_expert_groups_follow_the_dispatcher_and_the_imbalance():
     assert (found["ep"], found["tp_ep_mp"]) == (1, 128)
 
 
-@pytest.mark.parametrize(("kind", "size"), [("p2p", 32), ("a2a", 64), ("all_gather", 128)])
+@pytest.mark.parametrize(("kind", "size"), [("p2p", 16), ("a2a", 64), ("all_gather", 64)])
 def test_context_parallel_groups_by_arithmetic(kind, size):
     # 8192 tokens a rank; a TP rank's keys are 512 wide and its queries 2048.
+    # A ring or a gather takes half of the key heads at a time.
     # To share 4 key heads among 8 ranks, Ulysses sends each of them twice.
     job = replace(DENSE, seq_length=65536, group_query_attention=True, num_query_groups=8)
     values = {"tensor_model_parallel_size": 2, "context_parallel_size": 8, "cp_comm_type": [kind]}

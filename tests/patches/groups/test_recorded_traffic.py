@@ -99,7 +99,7 @@ TWO_D = {"tp_2d": True, "tp_x": 2, "tp_y": 2, "enable_overlap_ag_with_matmul": T
 SPLITS = [
     (CP4, OVERLAP | {"cp_window_size": 2}, "", "cp cp2 cp_ring_intra cp_ring_intra_overlap"),
     (CP4, {"context_parallel_algo": "ulysses_cp_algo", "num_query_groups": 2}, "cp", ""),
-    (CP4, {"context_parallel_algo": "kvallgather_cp_algo"}, "cp", ""),
+    (CP4, {"context_parallel_algo": "kvallgather_cp_algo", "seq_length": 1024}, "cp", ""),
     (CP4, HYBRID | OVERLAP, "cp_ulysses", "cp_ring cp2"),
     (
         CP4 | {"hierarchical_context_parallel_sizes": [2, 2], "cp_comm_type": "a2a+p2p"},
@@ -129,7 +129,7 @@ def split_runs():
     for layout, flags, *_ in SPLITS:
         model = {"num_layers": 1, "num_query_groups": flags.get("num_query_groups", 4)}
         job = replace(core_job(4, model, layout, **flags, kv_channels=8), microbatches=1)
-        outcomes.append(core_run(job, recorder))
+        outcomes.append(core_run(replace(job, seq_length=job.flags["seq_length"]), recorder))
         recorder.largest = {}
         parallel_state.destroy_model_parallel()
     return outcomes
