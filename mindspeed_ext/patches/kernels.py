@@ -17,6 +17,12 @@ def _skip(*args: Any, **kwargs: Any) -> None:
     """There is nothing to compile or warm up."""
 
 
+def _refill(released: torch.Tensor, recomputed: torch.Tensor) -> None:
+    """Through the storage, so that saved views see the values and autograd sees no write."""
+    source = recomputed.untyped_storage()
+    released.untyped_storage().resize_(source.size()).copy_(source)
+
+
 if not usable("triton"):
     _NO_JIT = "`torch.compile` needs triton, or on the CPU a compiler and minutes."
     PATCHES.replace("megatron.core.jit.jit_fuser", reason=_NO_JIT, aliases=False)(lambda fn: fn)
@@ -24,6 +30,17 @@ if not usable("triton"):
     PATCHES.replace(
         "megatron.training.kernel_warmup.warmup_training_kernels", reason=_NO_JIT, since="0.21"
     )(_skip)
+    _NO_BUILD = "Recomputing a norm or an activation would first build a C++ extension."
+    for _module, _since, _until in (
+        ("tensor_parallel.random", "0.19", "0.21"),
+        ("activation_policy.recompute.checkpointing", "0.21", None),
+    ):
+        PATCHES.replace(
+            f"megatron.core.{_module}._get_share_storage",
+            reason=_NO_BUILD,
+            since=_since,
+            until=_until,
+        )(lambda: _refill)
 
 
 @PATCHES.replace(
