@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +19,7 @@ from mindspeed_ext.dist_train.planner import files
 from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
 
-SCALE, REPEATS = workloads.SMALL, 2
+SCALE, TURNS = workloads.SMALL, 3
 #: (TP, PP, layers of the language model on the first stage, micro-batch size)
 UNIFORM = [
     (1, 1, None, 1),
@@ -77,8 +78,8 @@ def batch_of(problem, counts: list) -> dict:
     return {"vit": (images, torch.tensor(counts)), "tokens": text, "labels": text}
 
 
-def timed(problem, models: list, optimizer, shares, steps: list, repeats: int) -> float:
-    """The mean over `steps` of each one's best time, after a step to warm up."""
+def timed(problem, models: list, optimizer, shares, steps: list) -> list[float]:
+    """The seconds of each of `steps`, after a step to warm up."""
     import torch
     import torch.distributed as dist
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -107,11 +108,10 @@ def timed(problem, models: list, optimizer, shares, steps: list, repeats: int) -
         return time.perf_counter() - start
 
     step(steps[0]["vit"])
-    times = [[step(units["vit"]) for units in steps] for _ in range(repeats)]
-    return fmean(map(min, zip(*times, strict=True)))
+    return [step(units["vit"]) for units in steps]
 
 
-def run_uniform(problem, layout: tuple, steps: int, repeats: int) -> float:
+def run_uniform(problem, layout: tuple, steps: int) -> list[float]:
     from megatron.core import parallel_state
 
     from mindspeed_ext.dist_train.batches import Cut
@@ -126,10 +126,10 @@ def run_uniform(problem, layout: tuple, steps: int, repeats: int) -> float:
     model, optimizer = wrapped(parts)
     cut = Cut(parallel_state.get_data_parallel_world_size(), 1, size)
     own = cut.of(list(range(problem.global_batch_size)), parallel_state.get_data_parallel_rank())
-    return timed(problem, [model], optimizer, lambda _: [own], problem.steps[:steps], repeats)
+    return timed(problem, [model], optimizer, lambda _: [own], problem.steps[:steps])
 
 
-def run_ours(problem, path: str, size: int, repeats: int) -> float:
+def run_ours(problem, path: str, size: int) -> list[float]:
     from megatron.core import parallel_state
 
     from mindspeed_ext import dist_train, megatron_adaptor
@@ -149,7 +149,7 @@ def run_ours(problem, path: str, size: int, repeats: int) -> float:
                 share = dist_train.get_samples(len(counts), size, counts, keep_whole=())
             yield share
 
-    return timed(problem, models, optimizer, shares, problem.steps, repeats)
+    return timed(problem, models, optimizer, shares, problem.steps)
 
 
 def best_of(call, repeats: int = 5) -> tuple[float, ...]:
@@ -220,36 +220,44 @@ def measured(problem):
     return replace(problem, config=config, machine=machine)
 
 
+def in_turns(runs: dict, turns: int = TURNS) -> dict:
+    """For each run, the mean of its steps' best times. Turns spread the machine's drift evenly."""
+    rounds = [{key: run_ranks(run, 2)[0] for key, run in runs.items()} for _ in range(turns)]
+    return {key: fmean(map(min, zip(*(r[key] for r in rounds), strict=True))) for key in runs}
+
+
+def best_uniform(problem) -> tuple:
+    """All layouts run one step, and the best three run every step."""
+    layouts = UNIFORM
+    for steps, kept in ((1, 3), (len(problem.steps), 1)):
+        times = in_turns({one: partial(run_uniform, problem, one, steps) for one in layouts}, 1)
+        layouts = sorted(times, key=times.get)[:kept]
+    return layouts[0]
+
+
+def compare(weight: str, folder: str) -> None:
+    problem = measured(workloads.problem(SCALE, weight))
+    tp, pp, _, size = layout = best_uniform(problem)
+    runs = {"uniform": partial(run_uniform, problem, layout, len(problem.steps))}
+    cells = {"uniform": f"TP {tp} x PP {pp} x DP {2 // tp // pp}; micro-batch size {size} | "}
+    apart = replace(problem, pinned=dict.fromkeys(problem.pinned, frozenset({"world_size"})))
+    for side, posed in (("ours", problem), ("a rank each", apart)):
+        plan = search(posed).best
+        (path := Path(folder, f"{side}.yaml")).write_text(files.text(plan, ""))
+        runs[side] = partial(run_ours, problem, str(path), plan.micro_batch_size)
+        cells[side] = f"{describe(plan)} | {plan.step_time * 1e3:.0f}"
+    times = in_turns(runs)
+    for side, seconds in times.items():
+        ratios = f"{times['uniform'] / seconds:.2f}x | {seconds / problem.ideal:.2f}"
+        print(f"| {weight} | {side} | {cells[side]} | {seconds * 1e3:.0f} | {ratios} |", flush=True)
+
+
 def main() -> None:
     print("| Encoder | Side | Layout | Predicted, ms | Run, ms | Speed-up | Run / ideal |")
     print("|---|---|---|--:|--:|--:|--:|")
-    for weight in sys.argv[1:] or SCALE["encoders"]:
-        problem = measured(workloads.problem(SCALE, weight))
-        layout = min(UNIFORM, key=lambda one: run_ranks(run_uniform, 2, problem, one, 1, 1)[0])
-        theirs = run_ranks(run_uniform, 2, problem, layout, len(problem.steps), REPEATS)[0]
-        tp, pp, _, size = layout
-        rows = [
-            (
-                "uniform",
-                f"TP {tp} x PP {pp} x DP {2 // tp // pp}; micro-batch size {size}",
-                "",
-                theirs,
-            )
-        ]
-        apart = replace(problem, pinned=dict.fromkeys(problem.pinned, frozenset({"world_size"})))
-        for side, posed, repeats in (("ours", problem, REPEATS), ("a rank each", apart, 1)):
-            plan = search(posed).best
-            with tempfile.TemporaryDirectory() as folder:
-                (path := Path(folder, "models.yaml")).write_text(files.text(plan, ""))
-                job = problem, str(path), plan.micro_batch_size, repeats
-                seconds = run_ranks(run_ours, 2, *job)[0]
-            rows.append((side, describe(plan), f"{plan.step_time * 1e3:.0f}", seconds))
-        for side, text, predicted, seconds in rows:
-            ratios = f"{theirs / seconds:.2f}x | {seconds / problem.ideal:.2f}"
-            print(
-                f"| {weight} | {side} | {text} | {predicted} | {seconds * 1e3:.0f} | {ratios} |",
-                flush=True,
-            )
+    with tempfile.TemporaryDirectory() as folder:
+        for weight in sys.argv[1:] or SCALE["encoders"]:
+            compare(weight, folder)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Code written for CUDA and NCCL, on the CPU and gloo."""
 
+from datetime import timedelta
+
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -89,6 +92,17 @@ def check_send_outlives_its_tensor():
         assert tensor.sum() == size
 
 
+def check_groups_share_a_polling_thread_and_keep_their_timeouts():
+    threads = psutil.Process().num_threads()
+    groups = [dist.new_group(timeout=timedelta(seconds=n)) for n in (60, 1)]
+    assert psutil.Process().num_threads() == threads + 2 * len(groups)  # their workers alone
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
+            dist.all_reduce(torch.ones(1), group=groups[1])
+    dist.all_reduce(total := torch.ones(1), group=groups[0])
+    assert total == 2
+
+
 def check_undo():
     from mindspeed_ext.megatron_adaptor import patch_manager
 
@@ -106,6 +120,7 @@ def check_undo():
         check_rng_tracker,
         check_collectives,
         check_send_outlives_its_tensor,
+        check_groups_share_a_polling_thread_and_keep_their_timeouts,
         check_undo,
     ],
 )

@@ -43,6 +43,22 @@ def new_group(original: Call, ranks: Any = None, *args: Any, **kwargs: Any) -> A
     return original(**_on_gloo(given))
 
 
+@PATCHES.wrap(
+    "torch.distributed.ProcessGroupGloo.__init__",
+    reason="Each of Megatron's dozens of groups would have a thread that polls its sockets.",
+    when=lambda: dist.is_initialized() and dist.get_backend() == "gloo",
+)
+def on_the_worlds_device(original: Call, *args: Any, **kwargs: Any) -> None:
+    world: Any = dist.group.WORLD
+    backend = world._get_backend(torch.device("cpu"))
+    if kwargs.keys() == {"timeout"} and isinstance(backend, dist.ProcessGroupGloo):
+        options = type(backend.options)()
+        options._devices, options._threads = backend.options._devices, backend.options._threads
+        options._timeout = kwargs["timeout"]
+        kwargs = {"options": options}
+    original(*args, **kwargs)
+
+
 @PATCHES.wrap("torch.distributed.barrier", reason="gloo takes no device ids.")
 def barrier(original: Call, *args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
