@@ -93,6 +93,10 @@ def flush(folder):
 def peers(folder, repeats, scratch):
     from transformers import AutoModelForCausalLM
 
+    from mindspeed_ext.patches.fused import cpu
+
+    cpu.keep_freed_memory(lambda: None)  # as building our model does, which spares page faults
+
     def load(_):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

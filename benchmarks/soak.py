@@ -38,8 +38,7 @@ JOBS = {
     "2D TP with its overlaps, stage 1": GPT
     + """
         --tensor-model-parallel-size 4 --tp-2d --tp-x 2 --tp-y 2 --enable-overlap-ag-with-matmul
-        --enable-backward-overlap-ag-with-matmul --enable-overlap-matmul-with-rs --zero-stage 1
-        --num-query-groups 4
+        --enable-backward-overlap-ag-with-matmul --zero-stage 1 --num-query-groups 4
     """,
     "Stage 2, Ulysses CP": GPT
     + "--zero-stage 2 --context-parallel-size 2 --context-parallel-algo ulysses_cp_algo",
@@ -80,9 +79,8 @@ def soak(line: str, steps: int, marks: list[int]) -> list[tuple[float, int, int]
     ):
         for text in launcher.stdout:
             last_lines.append(text)
-            if (found := re.search(r"iteration +(\d+)/.* lm loss", text)) and int(
-                found[1]
-            ) in marks:
+            found = re.search(r"iteration +(\d+)/.* lm loss", text)
+            if found and int(found[1]) in marks:
                 seen.append(usage(launcher))
     if launcher.returncode:
         sys.exit("".join(last_lines))

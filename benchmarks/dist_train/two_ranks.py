@@ -1,7 +1,8 @@
 """--dist-train beside the best uniform Megatron layout on two ranks, with real computation.
 
 Each sub-model's cost is measured alone and given to the planner. Its choice is then run, and so is
-the placement with a rank for each sub-model, to compare both with their predictions.
+the placement with a rank for each sub-model, to compare both with their predictions. The machine's
+speed drifts, so the runs and the measurement of costs take turns, and the best times count.
 """
 
 import sys
@@ -16,10 +17,11 @@ import workloads
 
 from mindspeed_ext.cli.plan_forecast import describe
 from mindspeed_ext.dist_train.planner import files
+from mindspeed_ext.dist_train.planner.prediction import predict
 from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
 
-SCALE, TURNS = workloads.SMALL, 3
+SCALE, TURNS = workloads.SMALL, 4
 #: (TP, PP, layers of the language model on the first stage, micro-batch size)
 UNIFORM = [
     (1, 1, None, 1),
@@ -220,18 +222,16 @@ def measured(problem):
     return replace(problem, config=config, machine=machine)
 
 
-def in_turns(runs: dict, turns: int = TURNS) -> dict:
-    """For each run, the mean of its steps' best times. Turns spread the machine's drift evenly."""
-    rounds = [{key: run_ranks(run, 2)[0] for key, run in runs.items()} for _ in range(turns)]
-    return {key: fmean(map(min, zip(*(r[key] for r in rounds), strict=True))) for key in runs}
+def turn(runs: dict) -> dict:
+    return {key: run_ranks(run, 2)[0] for key, run in runs.items()}
 
 
 def best_uniform(problem) -> tuple:
     """All layouts run one step, and the best three run every step."""
     layouts = UNIFORM
     for steps, kept in ((1, 3), (len(problem.steps), 1)):
-        times = in_turns({one: partial(run_uniform, problem, one, steps) for one in layouts}, 1)
-        layouts = sorted(times, key=times.get)[:kept]
+        times = turn({one: partial(run_uniform, problem, one, steps) for one in layouts})
+        layouts = sorted(times, key=lambda one: sum(times[one]))[:kept]
     return layouts[0]
 
 
@@ -239,16 +239,19 @@ def compare(weight: str, folder: str) -> None:
     problem = measured(workloads.problem(SCALE, weight))
     tp, pp, _, size = layout = best_uniform(problem)
     runs = {"uniform": partial(run_uniform, problem, layout, len(problem.steps))}
-    cells = {"uniform": f"TP {tp} x PP {pp} x DP {2 // tp // pp}; micro-batch size {size} | "}
     apart = replace(problem, pinned=dict.fromkeys(problem.pinned, frozenset({"world_size"})))
-    for side, posed in (("ours", problem), ("a rank each", apart)):
-        plan = search(posed).best
+    plans = {"ours": search(problem).best, "a rank each": search(apart).best}
+    for side, plan in plans.items():
         (path := Path(folder, f"{side}.yaml")).write_text(files.text(plan, ""))
         runs[side] = partial(run_ours, problem, str(path), plan.micro_batch_size)
-        cells[side] = f"{describe(plan)} | {plan.step_time * 1e3:.0f}"
-    times = in_turns(runs)
+    turns, problems = zip(*((turn(runs), measured(problem)) for _ in range(TURNS)), strict=True)
+    quietest = min(problems, key=lambda one: one.ideal)
+    cells = {"uniform": f"TP {tp} x PP {pp} x DP {2 // tp // pp}; micro-batch size {size} | "}
+    for side, plan in plans.items():
+        cells[side] = f"{describe(plan)} | {predict(quietest, plan.schedule).step_time * 1e3:.0f}"
+    times = {side: fmean(map(min, zip(*(t[side] for t in turns), strict=True))) for side in runs}
     for side, seconds in times.items():
-        ratios = f"{times['uniform'] / seconds:.2f}x | {seconds / problem.ideal:.2f}"
+        ratios = f"{times['uniform'] / seconds:.2f}x | {seconds / quietest.ideal:.2f}"
         print(f"| {weight} | {side} | {cells[side]} | {seconds * 1e3:.0f} | {ratios} |", flush=True)
 
 
