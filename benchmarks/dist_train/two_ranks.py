@@ -81,7 +81,7 @@ def batch_of(problem, counts: list) -> dict:
 
 
 def timed(problem, models: list, optimizer, shares, steps: list) -> list[float]:
-    """The seconds of each of `steps`, after a step to warm up."""
+    """The seconds of each of `steps`, after the heaviest has run once to warm up."""
     import torch
     import torch.distributed as dist
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -109,7 +109,7 @@ def timed(problem, models: list, optimizer, shares, steps: list) -> list[float]:
         dist.barrier()
         return time.perf_counter() - start
 
-    step(steps[0]["vit"])
+    step(max((units["vit"] for units in steps), key=sum))
     return [step(units["vit"]) for units in steps]
 
 
@@ -189,7 +189,7 @@ def measure(problem) -> tuple[dict, dict]:
 
 def measure_one(problem, own, reduce_ms: float) -> dict:
     model, optimizer = wrapped({own.name: part(own.name, own.args, {})})
-    few, many = (1, 8) if own.name == "vit" else (1, 4)
+    few, many = (2, 24) if own.name == "vit" else (1, 4)  # about the range of a microbatch
 
     def passes(units: int):
         output = model(batch_of(problem, [units] if own.name == "vit" else [0] * units))
