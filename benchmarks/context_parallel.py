@@ -125,7 +125,8 @@ def megabytes(kind: str) -> tuple[float, float]:
 
 
 def memory() -> list[tuple[float, float]]:
-    return [megabytes(kind) for kind in KINDS.values()]
+    """The least of several runs: the profiler misses a tensor that one of gloo's threads frees."""
+    return [min(megabytes(kind) for _ in range(5)) for kind in KINDS.values()]
 
 
 def print_speed() -> None:

@@ -2,7 +2,7 @@
 
 Each sub-model's cost is measured alone and given to the planner. Its choice is then run, and so is
 the placement with a rank for each sub-model, to compare both with their predictions. The machine's
-speed drifts, so the runs and the measurement of costs take turns, and the best times count.
+speed drifts, so the runs and the measurement of costs take turns, and medians count.
 """
 
 import sys
@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import workloads
 
@@ -21,7 +21,7 @@ from mindspeed_ext.dist_train.planner.prediction import predict
 from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
 
-SCALE, TURNS = workloads.SMALL, 4
+SCALE, TURNS = workloads.SMALL, 5
 #: (TP, PP, layers of the language model on the first stage, micro-batch size)
 UNIFORM = [
     (1, 1, None, 1),
@@ -154,8 +154,8 @@ def run_ours(problem, path: str, size: int) -> list[float]:
     return timed(problem, models, optimizer, shares, problem.steps)
 
 
-def best_of(call, repeats: int = 5) -> tuple[float, ...]:
-    """`call` is a generator. The least milliseconds that each stretch takes the slower rank."""
+def median_of(call, repeats: int = 5) -> tuple[float, ...]:
+    """`call` is a generator. The median milliseconds that each stretch takes the slower rank."""
     import torch
     import torch.distributed as dist
 
@@ -168,7 +168,7 @@ def best_of(call, repeats: int = 5) -> tuple[float, ...]:
 
     runs = torch.tensor([list(stretches()) for _ in range(repeats)])
     dist.all_reduce(runs, dist.ReduceOp.MAX)  # a step, too, waits for the slower
-    return tuple((1e3 * runs.amin(0)).tolist())
+    return tuple((1e3 * runs.median(0).values).tolist())
 
 
 def measure(problem) -> tuple[dict, dict]:
@@ -179,7 +179,7 @@ def measure(problem) -> tuple[dict, dict]:
 
     parallel_state.initialize_model_parallel()
     large, small = torch.ones(2**21), torch.ones(2)
-    (sent,), (latency,) = (best_of(lambda t=t: [dist.all_reduce(t)]) for t in (large, small))
+    (sent,), (latency,) = (median_of(lambda t=t: [dist.all_reduce(t)]) for t in (large, small))
     rates = {"node_bandwidth": large.nbytes / sent * 1e3, "latency": latency / 2e3}
     return {
         model.name: measure_one(problem, model, sent / large.numel())
@@ -192,7 +192,7 @@ def measure_one(problem, own, reduce_ms: float) -> dict:
     few, many = (2, 24) if own.name == "vit" else (1, 4)  # about the range of a microbatch
 
     def passes(units: int):
-        output = model(batch_of(problem, [units] if own.name == "vit" else [0] * units))
+        output = model(batch_of(problem, [int(own.name == "vit")] * units))  # one unit a sample
         yield
         getattr(output, "tensor", output).sum().backward()
         yield
@@ -203,7 +203,7 @@ def measure_one(problem, own, reduce_ms: float) -> dict:
         model.zero_grad_buffer()
         yield
 
-    short, long = (best_of(lambda n=n: passes(n)) for n in (few, many))
+    short, long = (median_of(lambda n=n: passes(n)) for n in (few, many))
     forward, backward = ((b - a) / (many - few) for a, b in zip(short, long, strict=True))
     parameters = sum(weight.numel() for weight in model.parameters())
     return {
@@ -211,7 +211,7 @@ def measure_one(problem, own, reduce_ms: float) -> dict:
         "backward_ms": backward,
         "overhead_ms": max(sum(short) - few * (forward + backward), 0),
         # Each of the two ranks updates half. The planner adds an all-reduce's worth of traffic.
-        "update_ms": 2 * max(best_of(update)[0] - parameters * reduce_ms, 0),
+        "update_ms": 2 * max(median_of(update)[0] - parameters * reduce_ms, 0),
     }
 
 
@@ -245,13 +245,13 @@ def compare(weight: str, folder: str) -> None:
         (path := Path(folder, f"{side}.yaml")).write_text(files.text(plan, ""))
         runs[side] = partial(run_ours, problem, str(path), plan.micro_batch_size)
     turns, problems = zip(*((turn(runs), measured(problem)) for _ in range(TURNS)), strict=True)
-    quietest = min(problems, key=lambda one: one.ideal)
+    typical = sorted(problems, key=lambda one: one.ideal)[TURNS // 2]
     cells = {"uniform": f"TP {tp} x PP {pp} x DP {2 // tp // pp}; micro-batch size {size} | "}
     for side, plan in plans.items():
-        cells[side] = f"{describe(plan)} | {predict(quietest, plan.schedule).step_time * 1e3:.0f}"
-    times = {side: fmean(map(min, zip(*(t[side] for t in turns), strict=True))) for side in runs}
+        cells[side] = f"{describe(plan)} | {predict(typical, plan.schedule).step_time * 1e3:.0f}"
+    times = {side: fmean(map(median, zip(*(t[side] for t in turns), strict=True))) for side in runs}
     for side, seconds in times.items():
-        ratios = f"{times['uniform'] / seconds:.2f}x | {seconds / quietest.ideal:.2f}"
+        ratios = f"{times['uniform'] / seconds:.2f}x | {seconds / typical.ideal:.2f}"
         print(f"| {weight} | {side} | {cells[side]} | {seconds * 1e3:.0f} | {ratios} |", flush=True)
 
 
