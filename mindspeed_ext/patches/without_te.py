@@ -13,6 +13,7 @@ PATCHES = PatchSet()
 if not usable("transformer_engine"):
     # Megatron says so a dozen times on every rank, of fallbacks that the fused operators replace.
     warnings.filterwarnings("ignore", "(Transformer Engine and )?Apex (is|are) not installed")
+    warnings.filterwarnings("ignore", "absl.logging is not installed")  # nor is it needed
     PATCHES.replace(
         "megatron.core.transformer.moe.moe_utils.te_general_gemm",
         reason="The router reads this name, which only Transformer Engine defines.",
