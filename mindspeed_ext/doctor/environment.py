@@ -48,7 +48,7 @@ def versions(device: str) -> Iterator[Finding]:
             "absent; training scripts need megatron-core 0.19 or later, or a Megatron-LM checkout"
         )
         yield Finding("warning", "megatron.training", absent)
-    yield _dataset_helpers(release.core_folder() / "datasets")
+    yield _dataset_helpers(release.dataset_helpers())
 
 
 def torch_findings(torch: dict[str, Any], npu: dict[str, Any], device: str) -> Iterator[Finding]:
@@ -100,9 +100,9 @@ def cann(device: str) -> Finding:
     return Finding("warning", "CANN", f"no install.info file in {home} gives its version")
 
 
-def _dataset_helpers(folder: Path) -> Finding:
+def _dataset_helpers(library: Path) -> Finding:
     subject = "dataset helpers"
-    if any(folder.glob("helpers_cpp*.so")):
+    if library.exists():
         return Finding("ok", subject, "built")
     missing = [tool for tool in ("make", "g++") if not shutil.which(tool)]
     if not importlib.util.find_spec("pybind11"):

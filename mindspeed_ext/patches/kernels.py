@@ -1,6 +1,5 @@
 """Do without the CUDA kernels that Megatron compiles at start-up or takes from apex."""
 
-import importlib.util
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,23 +40,6 @@ if not usable("triton"):
             since=_since,
             until=_until,
         )(lambda: _refill)
-
-
-@PATCHES.replace(
-    "megatron.training.initialize._compile_dependencies",
-    reason="Only the dataset helpers are needed, and wheels ship them built, without a Makefile.",
-)
-def build_dataset_helpers() -> None:
-    if torch.distributed.get_rank() == 0:
-        _build_helpers_once()
-    torch.distributed.barrier()
-
-
-def _build_helpers_once() -> None:
-    from megatron.core.datasets.utils import compile_helpers
-
-    if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
-        compile_helpers()
 
 
 def add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from packaging.version import Version
@@ -21,6 +22,11 @@ def core_folder() -> Path:
             "or put a Megatron-LM checkout on PYTHONPATH"
         )
     return Path(spec.origin).parent
+
+
+def dataset_helpers() -> Path:
+    """Megatron's C++ extension for this Python, whether or not it has been built."""
+    return core_folder() / "datasets" / f"helpers_cpp{EXTENSION_SUFFIXES[0]}"
 
 
 @functools.cache
