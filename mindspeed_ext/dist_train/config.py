@@ -58,6 +58,13 @@ class SubModel:
     def error(self, message: object) -> ConfigError:
         return ConfigError(f"{self.source}: sub-model '{self.name}': {message}")
 
+    def check_experts(self, experts: int | None) -> None:
+        if (ep := self.expert_model_parallel_size) > 1 and not experts:
+            raise self.error(
+                f"expert_model_parallel_size is {ep}, but it has no experts; "
+                "set num_experts under args, or pass --num-experts"
+            )
+
     @contextmanager
     def blamed(self, *kinds: type[Exception]) -> Iterator[None]:
         """Name this entry in a ConfigError, or an error of `kinds`, raised inside."""

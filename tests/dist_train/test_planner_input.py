@@ -4,17 +4,18 @@ import pytest
 
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.costs import Machine
-from mindspeed_ext.dist_train.planner.options import Options
+from mindspeed_ext.dist_train.planner.options import EP, TP, Options
 from mindspeed_ext.dist_train.planner.prediction import Problem
 from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.dist_train.planner.stages import FIRST, LAST
+from mindspeed_ext.errors import ConfigError
 
 SHAPE = {"num_layers": 8, "hidden_size": 512, "num_attention_heads": 8, "seq_length": 512}
 
 
-def posed(args, cost=()):
-    config = Config("", (SubModel("gpt", 1, args=SHAPE | args, cost=dict(cost)),))
-    return Problem(config, {"gpt": frozenset()}, 4, 8, Machine())
+def posed(args, cost=(), **pinned):
+    config = Config("", (SubModel("gpt", 1, args=SHAPE | args, cost=dict(cost), **pinned),))
+    return Problem(config, {"gpt": frozenset(pinned)}, 4, 8, Machine())
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,14 @@ def test_only_degrees_that_suit_the_arguments_are_tried(args, tps, pps):
     grids = [g for own in Options(problem, problem.config.last).grids.values() for g in own]
     assert ({tp for tp, _, _ in grids}, {pp for _, pp, _ in grids}) == (tps, pps)
     assert search(problem).best.config.last.pipeline_model_parallel_size in pps
+
+
+def test_pinned_degrees_that_training_would_refuse_are_refused():
+    with pytest.raises(ConfigError, match=f"'gpt': {EP} is 2, but it has no experts"):
+        search(posed({}, **{EP: 2}))
+    with pytest.raises(ConfigError, match="'gpt': experts under TP need sequence_parallel"):
+        search(posed({"num_experts": 2, "sequence_parallel": False}, **{TP: 2}))
+    assert search(posed({"num_experts": 2}, **{EP: 2})).best.config.last.degrees[EP] == 2
 
 
 def test_fewer_parameters_than_the_embedding_has():

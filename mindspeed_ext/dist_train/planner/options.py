@@ -36,6 +36,7 @@ class Options:
     def __init__(self, problem: Problem, model: SubModel) -> None:
         self.problem, self.model, self.cost = problem, model, problem.costs[model.name]
         self.pinned = problem.pinned[model.name]
+        self._check_pins()
         units = problem.steps[0][model.name]
         self.mean, self.most = fmean(units), max(units)
         #: By number of ranks, its (TP, PP, DP).
@@ -47,6 +48,14 @@ class Options:
         self.layouts = functools.cache(self._layouts)
         self.own = functools.cache(self._own)
         self.shared = functools.cache(self._shared)
+
+    def _check_pins(self) -> None:
+        """Refuse degrees that the file sets and training would not take."""
+        model, experts = self.model, self.model.args.get("num_experts")
+        model.check_experts(experts)
+        whole = model.args.get("sequence_parallel") is False and not model.forward_only
+        if experts and whole and model.tensor_model_parallel_size > 1:
+            raise model.error("experts under TP need sequence_parallel, which args turns off")
 
     def _allows(self, key: str, value: Any) -> bool:
         return key not in self.pinned or getattr(self.model, key) == value
