@@ -27,6 +27,7 @@ _UNSERVED = (
     "num_distributed_optimizer_instances",
     *ENDS,
 )
+_EP = "expert_model_parallel_size"
 _UNEVEN = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 
 
@@ -36,18 +37,22 @@ def check(config: Config, values: Values) -> list[str]:
         if values[name] and (values[name] != 1 or name in ENDS or "layers" in name):
             raise ConfigError(f"there are no tiny sub-models for {flag(name)}.")
     for model in config.models:
+        model.check_experts((values | model.args)["num_experts"])
         batch = {} if model is config.main else {"global_batch_size": None}
         with model.blamed():
             real_size.check(_own(model, values) | model.args | batch)
     uneven = [flag(name) for name in _UNEVEN if (values | config.last.args)[name]]
-    return uneven + [f"{model.name}.args" for model in config.models[:-1] if model.args]
+    encoders = config.models[:-1]
+    experts = [f"{model.name}.{_EP}" for model in encoders if model.degrees[_EP] > 1]
+    return uneven + [f"{model.name}.args" for model in encoders if model.args] + experts
 
 
 def prepare(
     config: Config, values: Values, ours: list[str], folder: Path
 ) -> tuple[MultimodalJob, list[str]]:
     """The job, whose config is written into `folder`, and what shrinking changed."""
-    small, values, changes = _shrunk(config, values)
+    dense = (replace(model, expert_model_parallel_size=1) for model in config.models[:-1])
+    small, values, changes = _shrunk(replace(config, models=(*dense, config.last)), values)
     path = folder / "sub-models.json"
     path.write_text(json.dumps({"model_config": list(map(_entry, small.models))}))
     layouts = list(Placement.of(small, small.ranks(small.last).stop, values).layouts.values())

@@ -8,6 +8,8 @@ import pytest
 
 from mindspeed_ext.cli import main
 from mindspeed_ext.cli.verify import prepare
+from mindspeed_ext.dist_train import config_file
+from mindspeed_ext.errors import ConfigError
 from tests.dist_train import configs
 from tests.training.launch import BASE, LLAMA
 
@@ -102,6 +104,17 @@ def test_sub_models_are_shrunk_and_verified(capsys, tmp_path):
     code, out = verify(capsys, f"--world-size 32 --dist-train --dist-train-config {path} {LLAMA}")
     assert code == 0, out
     assert "vit: world-size 24 -> 2" in out and "2 sub-models on 4 ranks" in out
+
+
+def test_an_encoders_ep_needs_experts_and_is_left_out(capsys, tmp_path):
+    path = configs.write(tmp_path, "vit:2,ep2 gpt:2,ep2")
+    line = f"--world-size 4 --dist-train --dist-train-config {path}"
+    with pytest.raises(ConfigError, match="'vit': expert_model_parallel_size is 2, but it has no"):
+        prepare(line.split(), tmp_path)
+    job, _ = prepare(f"{line} --num-experts 4".split(), tmp_path)
+    tiny = config_file.read(job.flags["dist_train_config"])
+    assert [model.expert_model_parallel_size for model in tiny.models] == [1, 2]
+    assert "Not part of the check: vit.expert_model_parallel_size" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
