@@ -103,6 +103,21 @@ def check_groups_share_a_polling_thread_and_keep_their_timeouts():
     assert total == 2
 
 
+def check_groups_in_any_order():
+    groups = [dist.new_group(timeout=timedelta(seconds=10)) for _ in range(4)]
+    totals = [torch.tensor([number]) for number in range(4)]
+    order = range(4) if dist.get_rank() else reversed(range(4))
+    for work in [dist.all_reduce(totals[n], group=groups[n], async_op=True) for n in order]:
+        work.wait()
+    assert torch.cat(totals).tolist() == [0, 2, 4, 6]
+
+
+def test_groups_that_connect_at_once_or_on_first_use(monkeypatch):
+    assert run_ranks(check_groups_in_any_order, 2) == [None, None]  # starts the fork server too
+    monkeypatch.setenv("TORCH_GLOO_LAZY_INIT", "1")
+    assert run_ranks(check_groups_in_any_order, 2) == [None, None]
+
+
 def check_undo():
     from mindspeed_ext.megatron_adaptor import patch_manager
 

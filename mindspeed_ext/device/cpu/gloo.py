@@ -1,5 +1,6 @@
 """gloo in NCCL's place, with the forms of collective that it lacks."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -43,10 +44,16 @@ def new_group(original: Call, ranks: Any = None, *args: Any, **kwargs: Any) -> A
     return original(**_on_gloo(given))
 
 
+def _can_share_a_device() -> bool:
+    """Groups that connect on first use would take each other's connections, and hang."""
+    lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0"
+    return not lazy and dist.is_initialized() and dist.get_backend() == "gloo"
+
+
 @PATCHES.wrap(
     "torch.distributed.ProcessGroupGloo.__init__",
     reason="Each of Megatron's dozens of groups would have a thread that polls its sockets.",
-    when=lambda: dist.is_initialized() and dist.get_backend() == "gloo",
+    when=_can_share_a_device,
 )
 def on_the_worlds_device(original: Call, *args: Any, **kwargs: Any) -> None:
     world: Any = dist.group.WORLD
