@@ -106,7 +106,7 @@ from mindspeed_ext import hf, worker
 hf.transformer_config(".", "fp32")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ConfigError: this needs transformers: pip install" in done.stderr.splitlines()[-1]
+    assert done.stderr.endswith("this needs transformers: pip install transformers safetensors\n")
 
 
 @pytest.mark.slow

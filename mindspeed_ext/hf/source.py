@@ -45,7 +45,8 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"this needs {error.name}: pip install {error.name}") from error
+        hint = "pip install transformers safetensors"  # the `hf` extra
+        raise ConfigError(f"this needs {error.name}: {hint}") from error
 
 
 @contextmanager
