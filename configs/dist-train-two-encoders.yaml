@@ -1,4 +1,5 @@
 # A ViT and a frozen audio encoder feed a MoE backbone, on 32 ranks.
+# Pass --disable-bias-linear: from 0.16, Megatron refuses biases in experts under TP.
 model_config:
   - name: vit
     world_size: 6
