@@ -59,8 +59,9 @@ def on_the_worlds_device(original: Call, *args: Any, **kwargs: Any) -> None:
     world: Any = dist.group.WORLD
     backend = world._get_backend(torch.device("cpu"))
     if kwargs.keys() == {"timeout"} and isinstance(backend, dist.ProcessGroupGloo):
-        options = type(backend.options)()
-        options._devices, options._threads = backend.options._devices, backend.options._threads
+        shared: Any = backend.options
+        options = type(shared)()
+        options._devices, options._threads = shared._devices, shared._threads
         options._timeout = kwargs["timeout"]
         kwargs = {"options": options}
     original(*args, **kwargs)
