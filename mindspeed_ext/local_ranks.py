@@ -130,6 +130,7 @@ def _rank_main(
 ) -> None:
     global _to_parent
     _to_parent = sender
+    os.register_at_fork(after_in_child=sender.close)  # or a child would hide this rank's death
     os.setpgid(0, 0)
     (watch := threading.Thread(target=_end_with_parent, daemon=True)).start()
     try:

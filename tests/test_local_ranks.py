@@ -13,7 +13,7 @@ def fail_on_rank_one(how):
     if dist.get_rank() == 1:
         if how == "raise":
             raise ValueError("planted")
-        if how == "die":
+        if how == "die" and os.fork():  # its child lives on
             os._exit(1)
     time.sleep(60)
 
@@ -23,7 +23,7 @@ def fail_on_rank_one(how):
 )
 def test_one_failing_rank_ends_the_run(how, message):
     with pytest.raises(RankError, match=message):
-        run_ranks(fail_on_rank_one, 2, how)
+        run_ranks(fail_on_rank_one, 2, how, timeout=30)
 
 
 def test_silent_ranks_are_named():

@@ -51,7 +51,8 @@ class Death:
             announce()
             if self.how == "raise":
                 raise RuntimeError("the planted fault")
-            os.kill(os.getpid(), signal.SIGKILL if self.how == "kill" else signal.SIGSTOP)
+            # With its children: 0.12.1's checkpoint writer leaves one that holds gloo's sockets.
+            os.killpg(os.getpid(), signal.SIGKILL if self.how == "kill" else signal.SIGSTOP)
 
         if int(os.environ["RANK"]) == self.rank:
             wrap(f"{_TRAINING}.train_step", note)
