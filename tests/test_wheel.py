@@ -37,13 +37,11 @@ def test_it_is_pure_python_and_complete_and_pins_nothing(wheel):
     assert not any("==" in line or "<" in line for line in needs)
 
 
-@pytest.mark.slow
-def test_its_demo_trains_on_a_users_file(wheel, tmp_path):
+def test_its_command_works_away_from_the_checkout(wheel, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    (tmp_path / "my [text].txt").write_text((ROOT / "docs" / "fused-ops.md").read_text())
     code = "import mindspeed_ext.cli as cli; print(cli.__file__); exit(cli.main())"
     result = subprocess.run(
-        [sys.executable, "-c", code, "demo", "--steps=5", "my [text].txt"],
+        [sys.executable, "-c", code, "plan", "--world-size=8", "--html=plan.html"],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
         capture_output=True,
@@ -51,5 +49,4 @@ def test_its_demo_trains_on_a_users_file(wheel, tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith(str(tmp_path / "site"))
-    assert "my [text].txt" in result.stdout
-    assert "step     5/5" in result.stdout
+    assert "World size 8" in (tmp_path / "plan.html").read_text()

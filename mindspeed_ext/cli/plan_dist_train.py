@@ -66,6 +66,7 @@ class DistPlan(Plan):
 
         return {
             "world_size": self.layout.world_size,
+            "notes": self.notes,
             "sub_models": {
                 name: {"micro_batch_size": self.micro_batch_sizes[name], **plan.as_json()}
                 for name, plan in self.plans.items()

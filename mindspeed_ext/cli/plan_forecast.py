@@ -7,10 +7,11 @@ from typing import Any
 
 from mindspeed_ext.cli import plan_dist_train
 from mindspeed_ext.cli.plan_dist_train import DistPlan
-from mindspeed_ext.dist_train.config import SubModel
+from mindspeed_ext.dist_train.config import DEGREES, SubModel
 from mindspeed_ext.dist_train.planner import files, stages
 from mindspeed_ext.dist_train.planner.prediction import Prediction, Problem
 from mindspeed_ext.dist_train.planner.search import Result, search
+from mindspeed_ext.hccl.job import flag
 
 MOST_ROWS, MOST_BARS, MOST_OTHERS = 32, 20_000, 4
 _GB = 2**30
@@ -152,4 +153,12 @@ def build(problem: Problem, args: Namespace, passed_over: list[str]) -> AutoPlan
     plan = plan_dist_train.build(result.best.config, chosen, passed_over)
     if given := [word.partition("=")[0] for word in passed_over if word.startswith("--recompute")]:
         plan.notes.append(f"The prediction leaves out {', '.join(given)}; set them under args.")
+    if given := [flag(name) for name in DEGREES if getattr(args, name) is not None]:
+        plan.notes.append(f"The search passes over {', '.join(given)}; set degrees in the file.")
+    for model in () if "--disable-bias-linear" in passed_over else result.best.config.models:
+        if model.args.get("num_experts") and model.tensor_model_parallel_size > 1:
+            plan.notes.append(
+                f"From megatron-core 0.16, the experts of '{model.name}' need "
+                "--disable-bias-linear under TP. To keep their biases, give it TP 1 in the file."
+            )
     return AutoPlan(**vars(plan), problem=problem, result=result)

@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
+from difflib import get_close_matches
 from pathlib import Path
 
 from mindspeed_ext.errors import ConfigError
@@ -100,4 +101,9 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
     others = list(dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--")))
     if kinds := [flag for flag in others if flag in flags.OTHER_MODELS]:
         raise ConfigError(f"there is no tiny model for {kinds[0]}.")
+    for flag in others:  # none of Megatron's other flags is this close to one of these
+        if close := get_close_matches(
+            flag.replace("_", "-"), parser._option_string_actions, 1, 0.92
+        ):
+            raise ConfigError(f"there is no flag {flag}; did you mean {close[0]}?")
     return args, ours, others

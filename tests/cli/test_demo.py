@@ -12,14 +12,16 @@ TEXT = "Une phrase déjà écrite, and an English one.\n" * 50
 
 
 @pytest.mark.lane
-def test_the_demo_shows_a_falling_loss(tmp_path):
-    command = [sys.executable, "-m", "mindspeed_ext", "demo", "--steps", "10"]
+def test_the_demo_shows_a_falling_loss_on_a_users_file(tmp_path):
+    (path := tmp_path / "my [text].txt").write_bytes(corpus.read(None))
+    command = [sys.executable, "-m", "mindspeed_ext", "demo", "--steps", "10", path.name]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     losses = [float(x) for x in re.findall(r"step +\d+/10  loss (\S+)", result.stdout)]
     assert len(losses) == 10
     assert losses[-1] < losses[0] - 1.5
-    assert not list(tmp_path.iterdir())
+    assert path.name in result.stdout
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

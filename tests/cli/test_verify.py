@@ -127,6 +127,8 @@ def test_an_encoders_ep_needs_experts_and_is_left_out(capsys, tmp_path):
         ("2 --multi-latent-attention", "no tiny model for --multi-latent-attention"),
         ("2 --use-megatron-fsdp", "no tiny model for --use-megatron-fsdp"),
         ("3 --enable-high-availability", "DP x CP size 3"),
+        ("2 --tensor-model-paralel-size 2", "did you mean --tensor-model-parallel-size?"),
+        ("2 --context_parallel_size=2", "did you mean --context-parallel-size?"),
         ("2 $MODEL_ARGS", "$MODEL_ARGS was not expanded"),
         ("2 --recompute-granularity full", "Megatron refuses this job"),
         ("2 --zero-stage 2 --pipeline-model-parallel-size 2", "--zero-stage 2"),

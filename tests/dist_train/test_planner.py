@@ -179,6 +179,17 @@ def test_mistakes_are_named(flags, message):
         plan.main(["--auto", str(SAMPLE), "--world-size=8", *JOB.split(), *flags.split()])
 
 
+def test_notes_name_degrees_that_are_passed_over_and_biases_that_tp_forbids(tmp_path, capsys):
+    (path := tmp_path / "moe.yaml").write_text(
+        "model_config: [{name: gpt, tensor_model_parallel_size: 2, args: {num_experts: 2}}]"
+    )
+    line = "--world-size 2 --num-layers 2 --hidden-size 64 --seq-length 64"
+    notes = str(auto(capsys, path, f"{line} --context-parallel-size 2")["notes"])
+    assert "passes over --context-parallel-size" in notes and "--disable-bias-linear" in notes
+    notes = str(auto(capsys, path, f"{line} --disable-bias-linear")["notes"])
+    assert "passes over" not in notes and "bias" not in notes
+
+
 def test_its_flags_need_auto():
     with pytest.raises(ConfigError, match="--device-memory needs --auto"):
         plan.main(["--world-size=8", "--device-memory=64"])
