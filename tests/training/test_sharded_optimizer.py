@@ -12,7 +12,7 @@ from tests.training.launch import LLAMA, losses, needs_script, train
 pytestmark = needs_script
 slow = pytest.mark.slow
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
-needs_tp = pytest.mark.skipif(not release.at_least("0.19"), reason="stage 2 refuses TP")
+needs_tp = pytest.mark.skipif(not release.at_least("0.19"), reason="stage 2 refuses TP and DP 1")
 needs_ep = pytest.mark.skipif(not release.at_least("0.21"), reason="stage 2 refuses EP")
 
 SMALL = "--num-layers 2 --vocab-size 500 --eval-iters 0 --save-interval 3"
@@ -97,7 +97,7 @@ def test_resuming_continues_bit_for_bit(flags, tmp_path, corpus):
         pytest.param(OFFLOAD, 1, "--zero-stage 1", id="from-offload"),
         pytest.param("--zero-stage 1", 2, f"{OFFLOAD} {TP2}", id="to-offload"),
         pytest.param(
-            "--zero-stage 2 --no-save-rng", 1, "--zero-stage 2", id="zero-fewer", marks=needs_fsdp
+            "--zero-stage 2 --no-save-rng", 1, "--zero-stage 2", id="zero-fewer", marks=needs_tp
         ),
         pytest.param("--zero-stage 2", 4, f"--zero-stage 2 {TP2}", id="zero-more", marks=needs_tp),
     ],

@@ -57,6 +57,7 @@ _SET_UP = "Sets FSDP up for stage 2, on this device."
     f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.__init__", reason=_SET_UP, since="0.21"
 )
 def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
+    from megatron.core import parallel_state
     from megatron.core.transformer import TransformerLayer
 
     call = bind(original, args, kwargs)
@@ -64,6 +65,7 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
     config, ddp_config, module = given["config"], given["ddp_config"], given["module"]
     _configure(ddp_config)
     zero_flags.check_stage_2(vars(config) | vars(ddp_config))
+    zero_flags.check_replicas(parallel_state.get_data_parallel_world_size(True))
     for holder in (config, *module.modules()):
         if getattr(holder, "gradient_accumulation_fusion", False):
             holder.gradient_accumulation_fusion = False  # under FSDP it needs Transformer Engine

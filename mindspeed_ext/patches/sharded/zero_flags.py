@@ -73,6 +73,14 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
         raise ConfigError(f"--zero-stage 2 cannot be combined with {', '.join(refused)}")
 
 
+def check_replicas(count: int) -> None:
+    """With nothing to shard among, the older FSDP sums microbatches' gradients wrongly."""
+    if count == 1 and not release.at_least("0.19"):
+        raise ConfigError(
+            "--zero-stage 2 needs DP x CP above 1 before megatron-core 0.19; use --zero-stage 1"
+        )
+
+
 def choose_fsdp(args: Namespace) -> None:
     """Set the arguments under which Megatron's training loop builds and saves FSDP."""
     if args.ckpt_format not in ("torch_dist", "fsdp_dtensor"):  # the default, and FSDP's own

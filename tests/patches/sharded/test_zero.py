@@ -1,5 +1,7 @@
 """`--zero-stage 2` on megatron.core."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from mindspeed_ext.parity import compare
 from mindspeed_ext.patches import release
 from tests.patches.sharded import runs
 from tests.patches.sharded.runs import BF16, CP, FP16, OVERLAP, TIED, UNCLIPPED, job
-from tests.ranks import run_ranks
+from tests.ranks import RankError, run_ranks
 
 needs_fsdp = pytest.mark.skipif(not release.at_least("0.16"), reason="needs Megatron-FSDP")
 ZERO = {"zero_stage": 2}
@@ -57,7 +59,16 @@ def test_two_ranks_match_one_process():
     }
     if release.at_least("0.19"):
         jobs["tp"] = job(flags=ZERO, layout=TP)
+        jobs["experts under tp"] = job(flags=ZERO, layout=TP, model=MOE)
     assert_match_one_process(jobs, 2)
+
+
+@needs_fsdp
+@pytest.mark.lane
+def test_one_rank_matches_one_process_or_is_refused():
+    refusal = pytest.raises(RankError, match="needs DP x CP above 1")
+    with nullcontext() if release.at_least("0.19") else refusal:
+        assert_match_one_process({"alone": job(flags=ZERO, model=MOE)}, 1)
 
 
 @needs_fsdp
