@@ -1,5 +1,8 @@
 """Code written for CUDA and NCCL, on the CPU and gloo."""
 
+import hashlib
+import os
+import threading
 from datetime import timedelta
 
 import psutil
@@ -118,6 +121,17 @@ def test_groups_that_connect_at_once_or_on_first_use(monkeypatch):
     assert run_ranks(check_groups_in_any_order, 2) == [None, None]
 
 
+def check_a_fork_waits_for_a_thread_that_runs_outside_the_interpreter():
+    from mindspeed_ext.device.cpu import workers
+
+    workers._MOST_SECONDS = 60
+    digest = hashlib.sha256()
+    threading.Thread(target=digest.update, args=(data := bytes(50_000_000),)).start()
+    if not (child := os.fork()):
+        os._exit(digest.digest() != hashlib.sha256(data).digest())
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def check_undo():
     from mindspeed_ext.megatron_adaptor import patch_manager
 
@@ -136,6 +150,7 @@ def check_undo():
         check_collectives,
         check_send_outlives_its_tensor,
         check_groups_share_a_polling_thread_and_keep_their_timeouts,
+        check_a_fork_waits_for_a_thread_that_runs_outside_the_interpreter,
         check_undo,
     ],
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mindspeed_ext.device.cpu import workers
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -34,6 +35,7 @@ _BACKEND = "The CPU's backend is gloo."
 @PATCHES.wrap("torch.distributed.init_process_group", reason=_BACKEND)
 def init_process_group(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
+    workers.settle_at_fork_and_exit()
     return original(**_on_gloo({**given, "backend": given["backend"] or "gloo"}))
 
 
