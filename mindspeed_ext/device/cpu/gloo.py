@@ -69,6 +69,15 @@ def on_the_worlds_device(original: Call, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
 
 
+@PATCHES.wrap(
+    "torch.distributed.destroy_process_group",
+    reason="A worker that is still freeing a collective's tensors deadlocks with its group's end.",
+)
+def destroy_process_group(original: Call, *args: Any, **kwargs: Any) -> None:
+    workers.settle()
+    original(*args, **kwargs)
+
+
 @PATCHES.wrap("torch.distributed.barrier", reason="gloo takes no device ids.")
 def barrier(original: Call, *args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
     return original(*args, **kwargs)

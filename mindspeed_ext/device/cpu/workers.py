@@ -1,8 +1,8 @@
-"""Let gloo's worker threads finish before this process forks or exits.
+"""Let gloo's worker threads finish before this process forks, ends a group or exits.
 
 A worker frees a collective's tensors after the caller has gone on, and enters the interpreter to do
-so. If that meets a fork, the child can inherit a held lock and hang; if it meets the interpreter's
-exit, the process aborts. torch offers nothing to wait on, so this asks Linux which threads run.
+so. Meanwhile a forked child can inherit a held lock, a group's destructor deadlocks, and the
+interpreter's exit aborts. torch offers nothing to wait on, so this asks Linux which threads run.
 """
 
 import atexit
