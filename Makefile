@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-dist-train test test-slow test-lane lint docs setup
+.PHONY: demo demo-dist-train test test-slow test-long test-lane lint docs setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
@@ -35,8 +35,11 @@ test: $(TEST_READY)
 	$(PYTEST) -m "not slow"
 
 test-slow: $(TEST_READY)
-	$(PYTEST) -m slow -k "not ray_actors"
+	$(PYTEST) -m "slow and not long" -k "not ray_actors"
 	$(VENV)/bin/pytest -q tests/test_worker.py -k ray_actors  # alone: Ray's start has a time limit
+
+test-long: $(TEST_READY)
+	$(PYTEST) -m "slow and long"
 
 test-lane: $(TEST_READY)
 	$(PYTEST) -m "lane and not slow"

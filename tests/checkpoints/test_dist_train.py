@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not release.has_training(), reason="needs megatr
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_swap_that_was_cut_short_is_finished_and_resumes_under_another_placement(tmp_path):
     root = tmp_path / "saved"
     flags = f"--use-distributed-optimizer --save {root} --save-interval 2"

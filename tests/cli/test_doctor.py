@@ -79,6 +79,7 @@ def test_the_self_test_catches_a_wrong_gradient(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_missing_target_is_a_problem(tmp_path):
     done = doctor(**planted(MISSING_TARGET, tmp_path))
     assert done.returncode == 1
@@ -86,6 +87,7 @@ def test_a_missing_target_is_a_problem(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_report_survives_an_abort(tmp_path):
     done = doctor(**planted(ABORT, tmp_path))
     assert done.returncode == 1
@@ -94,6 +96,7 @@ def test_the_report_survives_an_abort(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_unknown_device_is_a_problem():
     done = doctor(MINDSPEED_EXT_DEVICE="tpu")
     assert done.returncode == 1
@@ -111,6 +114,7 @@ def test_without_cann_it_says_why_and_reports_the_rest():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_on_an_npu_it_lists_the_npu_patches():
     report = rows(npu_wheel.python(*COMMAND, npus=1))
     assert report["npu"] == ("ok", "1 x Ascend910B1, backend hccl")

@@ -37,6 +37,7 @@ def test_the_cpu_can_be_chosen_although_torch_npu_breaks_import_torch():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_usable_npu_is_chosen_by_itself():
     done = python("-c", REPORT, npus=1)
     assert done.stdout.split()[-2:] == ["npu", "True"], done.stderr

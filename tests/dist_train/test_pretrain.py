@@ -137,6 +137,7 @@ def test_torch_dist_resumes_under_another_placement(tmp_path):
         ("vit:gpt gpt:2,tp2", "torch_dist"),
     ],
 )
+@pytest.mark.long
 def test_distributed_optimizer_resumes_exactly(tmp_path, words, form):
     flags = f"--ckpt-format {form} --use-distributed-optimizer --bf16 --timing-log-level 2"
     flags += " --hidden-dropout 0.1" * (form != "torch")  # `torch` keeps one replica's seeds
@@ -300,6 +301,7 @@ def test_an_iteration_is_not_saved_until_every_sub_model_has(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_learn_and_end_with_an_error_when_a_rank_is_killed(tmp_path):
     import psutil
 

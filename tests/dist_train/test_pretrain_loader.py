@@ -41,6 +41,7 @@ def _run_with_our_loader(folder, argv):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_balanced_run_resumes_an_unbalanced_one(tmp_path):
     def train(words, flags):
         argv = f"{BASE} --micro-batch-size 1 --save saved --load saved --save-interval 2 {flags}"

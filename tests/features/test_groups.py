@@ -66,6 +66,7 @@ MOE = f"""
 
 @pytest.mark.slow
 @launch.needs_script
+@pytest.mark.long
 def test_megatrons_loop_resumes_under_another_expert_order(tmp_path):
     def train(flags):
         run_ranks(launch.run_script, 4, tmp_path, f"{launch.BASE} {MOE} {flags}".split())

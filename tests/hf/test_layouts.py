@@ -61,6 +61,7 @@ def test_every_architecture_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_combined_layouts(tmp_path):
     cases = [
         ({"tensor_model": 2, "pipeline_model": 2, "virtual_pipeline_model": 2}, VARIED),
@@ -76,6 +77,7 @@ def test_combined_layouts(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_other_layers(tmp_path):
     cases = [
         ({"pipeline_model": 2, "expert_model": 2}, ["qwen3"]),

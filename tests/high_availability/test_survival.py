@@ -69,6 +69,7 @@ def test_a_kill_and_then_a_silent_hang_lose_no_step(tmp_path, corpus):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tp_pp_and_ep_survive_a_fault_that_no_signal_announces(tmp_path, corpus):
     flags = f"{LLAMA} {SMALL} --bf16 --tensor-model-parallel-size 2 --sequence-parallel"
     flags += " --pipeline-model-parallel-size 2 --num-experts 4 --expert-model-parallel-size 2"
@@ -91,6 +92,7 @@ def keep_loaded_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_finetuning_under_2d_tp_survives_a_second_death_during_the_restart(tmp_path, corpus):
     job = f"{LLAMA} {SMALL} --num-layers 1 --train-iters 3"
     pretrain(tmp_path / "base", corpus, f"{job} --save . --save-interval 100")
@@ -126,6 +128,7 @@ def freeze_the_embedding():
     ],
     ids=["offload", "sgd-cp"],
 )
+@pytest.mark.long
 def test_other_optimizers_and_frozen_weights_survive(flags, tmp_path, corpus):
     flags = f"{LLAMA} {SMALL} --train-iters 4 {flags}"
     assert survive(tmp_path, corpus, flags, 2, [Death(1, 3)], freeze_the_embedding)[1] == 3

@@ -80,6 +80,7 @@ def case(name, flags, *marks):
         case("zero-tp-ep", f"{MOE} {TP2} --zero-stage 2 {EP2}", needs_ep, slow),
     ],
 )
+@pytest.mark.long
 def test_resuming_continues_bit_for_bit(flags, tmp_path, corpus):
     flags, step = f"{SMALL} {flags}", 6 if "--fp16" in flags else 3
     whole, resumed = run_and_resume(tmp_path, corpus, flags, flags, 2, step)
@@ -112,6 +113,7 @@ def test_resuming_otherwise_keeps_the_moments(before, world_size, after, tmp_pat
 
 @slow
 @needs_tp
+@pytest.mark.long
 def test_stage_2_follows_the_loss_curve_of_ddp_with_dropout_under_tp(tmp_path, corpus):
     flags = f"{SMALL} {TP2} --adam-eps 1e-4"
     ddp, zero = (
@@ -124,6 +126,7 @@ def test_stage_2_follows_the_loss_curve_of_ddp_with_dropout_under_tp(tmp_path, c
 
 @slow
 @needs_fsdp
+@pytest.mark.long
 def test_stage_2_takes_weights_alone_from_its_format_and_refuses_others(tmp_path, corpus):
     flags = f"{SMALL} --bf16 --train-iters 2 --zero-stage 2"
     fresh = losses(train(tmp_path / "first", corpus, f"{flags} --save saved"))

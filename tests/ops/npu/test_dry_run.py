@@ -95,6 +95,7 @@ FLAGS = """
 @pytest.mark.slow
 @pytest.mark.skipif(not release.at_least("0.21"), reason="the example needs megatron-core 0.21")
 @with_torch_npu(npus=1)
+@pytest.mark.long
 def test_megatrons_training_loop_runs_to_a_checkpoint(tmp_path):
     start()
     os.chdir(tmp_path)

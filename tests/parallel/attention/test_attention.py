@@ -43,6 +43,7 @@ def test_four_ranks_match_the_formula():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_eight_ranks_match_the_formula():
     run_ranks(_all_cases, 8, LARGE)
 

@@ -95,6 +95,7 @@ def resume(job, folder, orders, sharding):
         pytest.param((EP_INSIDE, None), "fully_reshardable", marks=slow),
     ],
 )
+@pytest.mark.long
 def test_a_torch_dist_checkpoint_resumes_under_the_other_order(tmp_path, orders, sharding):
     train = partial(resume, folder=tmp_path, orders=orders, sharding=sharding)
     assert parity_report(job(), train).failures() == []

@@ -177,6 +177,7 @@ def run_loop(folder, world_size, flags):
     [(8, f"{BF16} {PP2}"), (4, f"{MOE} alltoall --expert-parallel-order ep-tp-dp-pp")],
     ids=["dense", "alltoall"],
 )
+@pytest.mark.long
 def test_megatrons_loop_uses_every_group_that_the_comparison_counts(tmp_path, world_size, flags):
     ranks = run_loop(tmp_path, world_size, flags)
     _, layout, config = ranks[0]
@@ -194,6 +195,7 @@ def test_megatrons_loop_uses_every_group_that_the_comparison_counts(tmp_path, wo
     ],
     ids=["interleaved", "allgather"],
 )
+@pytest.mark.long
 def test_megatrons_loop_with_other_schedules(tmp_path, flags, exact):
     if release.at_least("0.16"):  # the format with the most metadata, as it is by default before
         flags += " --dist-ckpt-optim-fully-reshardable"

@@ -29,6 +29,7 @@ def test_four_ranks():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_four_ranks_at_the_extremes():
     positions = {"position_embedding_type": "learned_absolute"}
     virtual = PP2 | {"virtual_pipeline_model_parallel_size": 2}
