@@ -41,4 +41,4 @@ def load_each(folder):
 @pytest.mark.lane
 def test_format_1_still_opens_and_a_newer_one_is_refused(tmp_path):
     expected = {"scale": 64, "growth_tracker": 7, "hysteresis_tracker": 1}
-    assert run_ranks(load_each, 1, tmp_path) == [expected]
+    assert run_ranks(load_each, 2, tmp_path) == [expected] * 2
