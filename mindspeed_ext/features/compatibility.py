@@ -7,13 +7,11 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import (
     datasets,
-    gradients,
     imports,
     kernels,
     norms,
     nvidia_flags,
     on_cpu,
-    sharding,
     windows,
     without_te,
 )
@@ -53,12 +51,10 @@ class Compatibility(Feature):
             patch_set.register(patch_manager)
         for module in (
             imports,
-            gradients,
             torch_optimizers,
             datasets,
             kernels,
             norms,
-            sharding,
             without_te,
             windows,
         ):

@@ -22,6 +22,7 @@ from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
 from mindspeed_ext.features.hccl_buffers import HcclBuffers
 from mindspeed_ext.features.hccl_options import HcclOptions
 from mindspeed_ext.features.high_availability import HighAvailability
+from mindspeed_ext.features.megatron_fixes import MegatronFixes
 from mindspeed_ext.features.sharded_optimizer import ShardedOptimizer
 from mindspeed_ext.features.tensor_parallel_2d import TensorParallel2D
 
@@ -29,6 +30,7 @@ ENTRY_POINT_GROUP = "mindspeed_ext.features"
 
 BUILT_IN: list[type[Feature]] = [
     Compatibility,
+    MegatronFixes,
     Ascend,
     Frameworks,
     FlashAttention,

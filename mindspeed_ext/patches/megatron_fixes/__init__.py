@@ -1,0 +1,1 @@
+"""Corrections of wrong numbers in Megatron itself, which hold on any device."""
