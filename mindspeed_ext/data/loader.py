@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from mindspeed_ext.errors import ConfigError
 
 #: Of `Loader.state_dict()`.
 FORMAT_VERSION = 1
-_END = object()
 
 
 class Loader(StatefulDataLoader):
@@ -64,23 +64,13 @@ class Loader(StatefulDataLoader):
         if batches.begun:
             batches.place(batches.epoch + 1, 0)
         batches.begun = True
-        return self._track(self._read(), batches.epoch, batches.position)
+        return _Epoch(self._read(), batches)
 
-    def _read(self) -> Iterator[Any]:
+    def _read(self) -> "_Reader":
         batches = self._batches
         assert self.generator is not None
         self.generator.manual_seed(derive_seed(batches.seed, batches.epoch, batches.share.rank, 1))
-        source = super().__iter__()
-        return source if self.num_workers else _on_lent_generators(source)
-
-    def _track(self, source: Iterator[Any], epoch: int, position: int) -> Iterator[Any]:
-        """Count what is handed out; the sampler itself is ahead by what workers prefetch."""
-        batches = self._batches
-        for batch in source:
-            position = min(position + batches.share.microbatch, batches.order.size)
-            batches.epoch, batches.position = epoch, position
-            yield batch
-        batches.place(epoch + 1, 0)
+        return _Reader(super().__iter__(), self.num_workers > 0)
 
     def stream_from(self, consumed_samples: int = 0) -> "Stream":
         """Whole batches without end, after the first `consumed_samples` of the whole job.
@@ -177,12 +167,43 @@ class Stream(Iterator[Any]):
         self._loader._batches.cutting = length, cut
 
 
-def _on_lent_generators(source: Iterator[Any]) -> Iterator[Any]:
-    """Without workers the dataset is read in the training process, whose streams must not move."""
-    scratch = Scratch()
-    while True:
-        with scratch.lent():
-            batch = next(source, _END)
-        if batch is _END:
-            return
-        yield batch
+class _Reader(Iterator[Any]):
+    """torchdata's iterator. Not a generator, which the error of one batch would end."""
+
+    def __init__(self, source: Any, has_workers: bool) -> None:
+        self._source = source
+        self._counter = "_rcvd_idx" if has_workers else "_sampler_iter_yielded"
+        self._first = getattr(source, self._counter)
+        # Without workers the dataset is read in the training process, whose RNG must not move.
+        self._around = nullcontext if has_workers else Scratch().lent
+
+    def __next__(self) -> Any:
+        with self._around():
+            return next(self._source)
+
+    @property
+    def taken(self) -> int:
+        """The batches that were handed out or raised; not those that are late or prefetched."""
+        return int(getattr(self._source, self._counter) - self._first)
+
+
+class _Epoch(Iterator[Any]):
+    """Keeps the position after the last batch that was handed out."""
+
+    def __init__(self, reader: _Reader, batches: Batches) -> None:
+        self._reader: _Reader | None = reader
+        self._batches, self._epoch, self._start = batches, batches.epoch, batches.position
+
+    def __next__(self) -> Any:
+        batches = self._batches
+        if self._reader is None:
+            raise StopIteration
+        try:
+            batch = next(self._reader)
+        except StopIteration:
+            self._reader = None
+            batches.place(self._epoch + 1, 0)
+            raise
+        position = self._start + self._reader.taken * batches.share.microbatch
+        batches.epoch, batches.position = self._epoch, min(position, batches.order.size)
+        return batch

@@ -4,6 +4,7 @@ import collections
 import io
 import itertools
 import json
+import multiprocessing
 import random
 from pathlib import Path
 
@@ -301,3 +302,48 @@ def test_a_state_of_format_1_continues_with_the_same_samples():
     loader = prepare_dataloader(range(1000), 8, shuffle=True, seed=5)
     loader.load_state_dict(fixture["state"])
     assert next(iter(loader)).tolist() == fixture["next"]
+
+
+class OneCorrupt(Noisy):
+    def __getitem__(self, index):
+        if index == 2:
+            raise OSError("corrupt image")
+        return index
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, **FORK}], ids=["inline", "workers"])
+def test_reading_goes_on_after_a_sample_that_raises(options, streamed):
+    loader = prepare_dataloader(OneCorrupt(8), 2, collate_fn=list, **options)
+    batches = loader.stream_from(0) if streamed else iter(loader)
+    assert next(batches) == [0, 1]
+    with pytest.raises(OSError, match="corrupt image"):
+        next(batches)
+    assert [next(batches), next(batches)] == [[4, 5], [6, 7]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, **FORK}], ids=["inline", "workers"])
+def test_the_saved_position_counts_a_skipped_batch(options):
+    loader = prepare_dataloader(OneCorrupt(8), 2, collate_fn=list, **options)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(OSError):
+        next(batches)
+    next(batches)
+    resumed = prepare_dataloader(OneCorrupt(8), 2, collate_fn=list)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [[6, 7]]
+
+
+def test_the_saved_position_does_not_count_a_timeout():
+    gate = multiprocessing.get_context("fork").Event()
+    options = {"num_workers": 1, **FORK}
+    loader = prepare_dataloader(Noisy(8), 2, collate_fn=lambda _: gate.wait(), **options)
+    batches = iter(loader)
+    loader._iterator._timeout = 0.01  # as an option, it would also limit the worker's start
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    gate.set()
+    loader._iterator._timeout = 0
+    next(batches)
+    assert loader.state_dict()["position"] == 2
