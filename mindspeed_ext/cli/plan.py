@@ -1,16 +1,19 @@
 """`mindspeed-ext plan`: a job's groups, options and buffers, without torch or Megatron."""
 
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 
 from mindspeed_ext.cli import plan_args, plan_auto, plan_dist_train, plan_model
 from mindspeed_ext.dist_train import flags as dist_train
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.parallel.schemes import flag
 
 
 def main(argv: list[str]) -> int:
     args, passed_over = plan_args.parse(argv)
+    _refuse_overwriting(args, passed_over)
     plan = _build(args, passed_over)
     if args.html is not None:
         from mindspeed_ext.cli import plan_html
@@ -36,14 +39,29 @@ def _build(args: Namespace, passed_over: list[str]) -> plan_model.Plan:
         return plan_model.build(args, passed_over)
     from mindspeed_ext.cli import plan_forecast  # imports NumPy
 
-    problem = plan_auto.problem(args)
-    for path in filter(None, (args.write_config, args.html)):
-        if Path(path).exists() and Path(path).samefile(args.auto):
-            raise ConfigError(f"{path} is the file that --auto reads; write to another.")
-    plan = plan_forecast.build(problem, args, passed_over)
+    plan = plan_forecast.build(plan_auto.problem(args), args, passed_over)
     if args.write_config is not None:
         _write(args.write_config, plan.config_text)
     return plan
+
+
+def _refuse_overwriting(args: Namespace, passed_over: list[str]) -> None:
+    """Neither output may be a file that the launch line names for anything else."""
+    named = {flag(name): getattr(args, name) for name in plan_args.INPUTS}
+    taken = [(f"{owner} reads", path) for owner, path in named.items() if path]
+    taken += [("the launch line names", word.split("=", 1)[-1]) for word in passed_over]
+    for name in plan_args.OUTPUTS:
+        if output := getattr(args, name):
+            for use, path in taken:
+                if _same_file(output, path):
+                    raise ConfigError(f"{output} is the file that {use}; write to another.")
+            taken.append((f"{flag(name)} writes", output))
+
+
+def _same_file(one: str, other: str) -> bool:
+    if os.path.exists(one) and os.path.exists(other):
+        return os.path.samefile(one, other)
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _write(path: str, text: str) -> None:

@@ -18,13 +18,10 @@ _CHOICES = {
     "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq", "flex"),
     "moe_router_dtype": ("fp32", "fp64"),
 }
-_PATH_FLAGS = (
-    "--html",
-    "--auto",
-    "--write-config",
-    "--hccl-config",
-    "--nccl-communicator-config-path",
-)
+#: The arguments that name a file.
+INPUTS = ("auto", "dist_train_config", "mm_model", "hccl_config", "nccl_communicator_config_path")
+OUTPUTS = ("write_config", "html")
+_PATH_FLAGS = [flag(name) for name in (*INPUTS, *OUTPUTS)]
 #: Quoted or escaped text, which is captured, or else a shell comment.
 _COMMENT = re.compile(r"""('[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\.)|(?<!\S)#.*""")
 

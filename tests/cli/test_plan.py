@@ -157,3 +157,23 @@ def test_neither_torch_nor_megatron_is_imported(tmp_path):
     packages = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert {"yaml", "jinja2", "rich"} <= packages
     assert not packages & {"torch", "torch_npu", "megatron", "numpy"}
+
+
+@pytest.mark.parametrize(
+    "naming",
+    [
+        "--hccl-config",
+        "--nccl-communicator-config-path",
+        "--dist-train --dist-train-config",
+        "--dist-train --mm-model",
+        "--auto",
+        "--write-config",
+        "torchrun",
+    ],
+)
+def test_the_page_overwrites_no_other_file_of_the_line(plan, tmp_path, naming):
+    file, link = tmp_path / "file", tmp_path / "link"
+    file.write_text("tp:")
+    link.hardlink_to(file)
+    assert "write to another" in plan(f"--world-size 2 {naming}", file, "--html", link, status=2)
+    assert file.read_text() == "tp:"
