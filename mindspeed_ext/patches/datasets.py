@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch.distributed as dist
 
 from mindspeed_ext import settings
@@ -52,13 +53,42 @@ def _make(library: Path) -> str | None:
     "megatron.core.datasets.gpt_dataset.GPTDataset._get_num_epochs",
     reason="It loops forever over a split that has no tokens.",
 )
-def refuse_empty_split(original: Callable[..., int], self: Any, num_tokens_per_epoch: int) -> int:
-    if num_tokens_per_epoch == 0 and self.num_samples:
+def count_epochs(
+    original: Callable[..., int], self: Any, num_tokens_per_epoch: int, *args: Any, **kwargs: Any
+) -> int:
+    if num_tokens_per_epoch:
+        return original(self, num_tokens_per_epoch, *args, **kwargs)
+    if self.num_samples:
         raise ConfigError(
             f"the {self.index_split.name} split of {self.dataset_path} has no tokens: "
             "--split divides whole documents, so give it a larger share or add documents"
         )
-    return original(self, num_tokens_per_epoch)
+    return 1
+
+
+@PATCHES.wrap(
+    "megatron.core.datasets.gpt_dataset.GPTDataset._build_document_sample_shuffle_indices",
+    reason="The dataset helpers abort on a split without documents, even one that nothing reads.",
+)
+def index_empty_split(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.num_samples or self.indices is None or len(self.indices):
+        return original(self, *args, **kwargs)
+    nothing = numpy.zeros(0, numpy.int32)
+    return nothing, numpy.zeros((1, 2), numpy.int32), nothing  # samples lie between two rows
+
+
+@PATCHES.wrap(
+    "megatron.training.training.build_pretraining_data_loader",
+    reason="With `--eval-iters 0`, Megatron's sampler refuses an empty split that nothing reads.",
+    until="0.21",
+    order=2,
+)
+def skip_empty_split(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.datasets.utils import Split
+
+    split = getattr(dataset, "index_split", getattr(dataset, "split", None))
+    unread = split in (Split.valid, Split.test) and not settings.get().eval_iters
+    return None if unread and len(dataset) == 0 else original(dataset, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -66,9 +96,11 @@ def refuse_empty_split(original: Callable[..., int], self: Any, num_tokens_per_e
     reason="A loader from `prepare_dataloader` continues from the checkpoint's consumed samples.",
     order=1,
 )
-def stream_our_loader(original: Callable[..., Any], dataset: Any, consumed_samples: int) -> Any:
+def stream_our_loader(
+    original: Callable[..., Any], dataset: Any, consumed_samples: int, *args: Any, **kwargs: Any
+) -> Any:
     if not hasattr(dataset, "stream_from"):
-        return original(dataset, consumed_samples)
+        return original(dataset, consumed_samples, *args, **kwargs)
     flag = vars(settings.get()).get
     if flag("full_validation"):
         raise ConfigError("--full-validation cannot read a loader from prepare_dataloader.")

@@ -7,6 +7,10 @@ import pytest
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 from tests.ranks import run_ranks
+from tests.training.conftest import corpus
+from tests.training.launch import losses, needs_script, train
+
+__all__ = ["corpus"]
 
 
 def build(folder):
@@ -28,3 +32,11 @@ def test_they_are_built_once_for_this_python_or_every_rank_says_why_not(tmp_path
         "all:\n\tpython3 -c 'import sys; print(sys.prefix)' >> helpers_cpp$(LIBEXT)\n"
     )
     assert run_ranks(build, 2, tmp_path) == [[sys.prefix]] * 2
+
+
+@needs_script
+@pytest.mark.lane
+@pytest.mark.parametrize("blend", ["{0}", "1 {0} 2 {0}"], ids=["one corpus", "a blend"])
+def test_a_split_without_documents_is_harmless_if_nothing_reads_it(tmp_path, corpus, blend):
+    flags = f"--split 19998,1,1 --eval-iters 0 --train-iters 1 --data-path {blend.format(corpus)}"
+    assert len(losses(train(tmp_path, corpus, flags))) == 1
