@@ -37,6 +37,6 @@ def read(args: Namespace) -> Config | None:
     path = flag("dist_train_config") or flag("mm_model")
     if not path:
         raise ConfigError("--dist-train needs --dist-train-config FILE or --mm-model FILE.")
-    from mindspeed_ext.dist_train import config_file  # imports PyYAML
+    from mindspeed_ext.dist_train import config_file  # imports PyYAML and pydantic
 
     return config_file.read(str(path))

@@ -1,6 +1,5 @@
 """Take all features through their steps."""
 
-import difflib
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from mindspeed_ext.features import mindspeed_flags, too_late, values
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import arguments, configs
 from mindspeed_ext.patching import PatchManager
+from mindspeed_ext.utils.spelling import nearest
 
 
 class FeatureRunner:
@@ -106,9 +106,9 @@ class FeatureRunner:
         ours = list(vars(self.defaults()))
         names = (values.name_of(str(key)) for key in mapping)
         return [
-            f"there is no flag {name}; did you mean {close[0]}?"
+            f"there is no flag {name}; did you mean {close}?"
             for name in names
-            if (close := difflib.get_close_matches(name, ours, n=1, cutoff=0.9))
+            if (close := nearest(name, ours, cutoff=0.9))
             and not self.is_flag(name)
             and configs.without_fields([name])
         ]

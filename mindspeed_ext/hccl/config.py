@@ -101,7 +101,7 @@ class Config:
 
 
 def _read(path: str) -> ByGroup:
-    from mindspeed_ext.hccl import config_file  # imports PyYAML
+    from mindspeed_ext.hccl import config_file  # imports PyYAML and pydantic
 
     return config_file.read(str(path))
 

@@ -1,37 +1,50 @@
-"""Read and check a file that maps group names to options."""
+"""The schema of a file that maps group names to options."""
 
-from yaml import Node
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, TypeAdapter
+from typing_extensions import TypedDict
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl import document, keys, names
+from mindspeed_ext.hccl import keys, names
+from mindspeed_ext.utils import yaml
+
+_NOT_UNDER_DEFAULT = {
+    keys.LABEL: "labels one group",
+    keys.SHARED_BUFFER: "would make groups that run together share a buffer",
+}
+
+
+def _value(kind: keys.Kind, text: Any) -> keys.Value:
+    if not isinstance(text, str) or (value := kind.read(text)) is None:
+        raise ValueError(f"must be {kind}")
+    return value
+
+
+def _key_under_default(text: str) -> str:
+    if (key := keys.key_name(text)) in _NOT_UNDER_DEFAULT:
+        raise ConfigError(f"{key} {_NOT_UNDER_DEFAULT[key]}, so it cannot go under default")
+    return key
+
+
+def _typed_dict(fields: dict[str, Any]) -> Any:
+    return TypedDict("Fields", fields, total=False)  # type: ignore[operator]
+
+
+_Options: Any = _typed_dict(
+    {key: Annotated[Any, PlainValidator(partial(_value, kind))] for key, kind in keys.KEYS.items()}
+)
+_EXAMPLE = "hccl_buffer_size: 64"
+ByGroup: Any = _typed_dict(
+    dict.fromkeys(names.NAMES, Annotated[_Options, yaml.keyed(keys.key_name, _EXAMPLE)])
+    | {names.DEFAULT: Annotated[_Options, yaml.keyed(_key_under_default, _EXAMPLE)]}
+)
+_SCHEMA: TypeAdapter[dict[str, keys.Options]] = TypeAdapter(
+    Annotated[ByGroup, yaml.keyed(names.group_name, f"tp: {{{_EXAMPLE}}}")]
+)
 
 
 def read(path: str) -> dict[str, keys.Options]:
     """Checked options by Megatron's group name, or by `default`."""
-    file = document.Document(path)
-    return groups(file, file.root)
-
-
-def groups(file: document.Document, mapping: Node | None) -> dict[str, keys.Options]:
-    """The same, from one mapping of a file."""
-    entries = file.entries(mapping, names.group_name, "tp: {hccl_buffer_size: 64}")
-    return {group: _options(file, group, node) for group, (_, node) in entries.items()}
-
-
-def _options(file: document.Document, group: str, node: Node) -> keys.Options:
-    options = {}
-    for key, (at, value) in file.entries(node, keys.key_name, "hccl_buffer_size: 64").items():
-        with file.at(at):
-            options[key] = _value(group, key, value)
-    return options
-
-
-def _value(group: str, key: str, node: Node) -> keys.Value:
-    if (group, key) == (names.DEFAULT, keys.LABEL):
-        raise ConfigError(f"{key} labels one group, so it cannot go under {group}")
-    if (group, key) == (names.DEFAULT, "hccl_buffer_name"):
-        raise ConfigError(f"{key} under {group} would make groups that run together share a buffer")
-    kind = document.kind(node)
-    if kind in ("null", "seq", "map") or (isinstance(keys.KEYS[key], keys.Text) and kind != "str"):
-        raise ConfigError(f"{key} must be {keys.KEYS[key]}, not {document.show(node)}")
-    return keys.read_value(key, document.text(node))
+    return yaml.read(path, _SCHEMA)

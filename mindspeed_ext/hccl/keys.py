@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.names import lookup
+from mindspeed_ext.utils.spelling import lookup
 
 Value = int | str
 Options = dict[str, Value]

@@ -1,10 +1,7 @@
 """The group names that files and flags may use."""
 
-from collections.abc import Collection
-from difflib import get_close_matches
-
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel.layout import WORLD
+from mindspeed_ext.utils.spelling import lookup
 
 DEFAULT = "default"
 
@@ -33,19 +30,10 @@ ALIASES = {
     "dp_modulo_exp": "ep_dp",
     "world": WORLD,
 }
-_NAMES = (DEFAULT, WORLD, *MEGATRON_GROUPS, *MINDSPEED_GROUPS, *ALIASES)
-
-
-def lookup(text: str, valid: Collection[str], kind: str) -> str:
-    """The one of `valid` that `text` spells, in any letter case and with `-` for `_`."""
-    name = text.strip().lower().replace("-", "_")
-    if name not in valid:
-        nearest = get_close_matches(name[:64], valid, n=1, cutoff=0)[0]
-        raise ConfigError(f"unknown {kind} {text[:64]!r}; the nearest valid name is '{nearest}'")
-    return name
+NAMES = (DEFAULT, WORLD, *MEGATRON_GROUPS, *MINDSPEED_GROUPS, *ALIASES)
 
 
 def group_name(text: str) -> str:
     """Megatron's name for the group that `text` names."""
-    name = lookup(text, _NAMES, "group")
+    name = lookup(text, NAMES, "group")
     return ALIASES.get(name, name)

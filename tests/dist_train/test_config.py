@@ -27,6 +27,7 @@ TWO_ENCODERS = ["--dist-train", f"--dist-train-config={SAMPLES}/dist-train-two-e
         lambda text: "\ufeff" + text.replace("  ", "\t").replace("\n", "\r\n"),
         lambda text: text.replace('"InternVL"', '"a//b" /* two\nlines */'),
         lambda text: text.replace(": 1\n", ": 1,\n"),
+        lambda text: "/* a\theader */" + text.replace(": 1\n", ": 1// it's one\n"),
     ],
 )
 def test_mindspeed_mm_file_is_read_unchanged(tmp_path, retype):
@@ -47,6 +48,12 @@ def test_mindspeed_mm_file_is_read_unchanged(tmp_path, retype):
         ("{name: é, world_size: 1}", "name must be an identifier"),
         ("{name: VIT, world_size: 1}", "name is taken"),
         ("{name: b}", "has no world_size"),
+        ("{world_size: 3}", "name is missing"),
+        ("{name: b, world_size: true}", "world_size must be a whole number"),
+        ("{name: b, world_size: 3, cost: {units: [1, x]}}", "each item of units must be a number"),
+        ("{name: b, world_size: 3, cost: {forward_ms: nan}}", "forward_ms must be a number"),
+        ("{name: b, world_size: 3, args: {num_experts: 0}}", "num_experts must be a whole number"),
+        ("{name: b, world_size: 3, args: {recompute_method: x}}", "'uniform' or 'block', not 'x'"),
         ("{name: b, shares: vit}", "'vit' is not a later sub-model with ranks of its own"),
         ("{name: b, shares: c, world_size: 1}\n- {name: c, world_size: 3}", "all 3 ranks of 'c'"),
         ("{name: b, world_size: 3, span: 3}", "neither main_dp nor the loss"),
@@ -56,8 +63,8 @@ def test_mindspeed_mm_file_is_read_unchanged(tmp_path, retype):
         ("{name: b, world_size: 0}", "world_size must be a whole number of at least 1, not '0'"),
         ("{name: b, world_size: 1.5}", "world_size must be a whole number"),
         ("{name: b, world_size: 1, world_size: 2}", "duplicate key"),
-        ("{name: b, wrld_size: 1}", "did you mean world_size"),
-        ("{name: b, world_size: 1, main_dp: 'false'}", "main_dp must be true or false"),
+        ("{name: b, wrld_size: 1}", "the nearest valid name is 'world_size'"),
+        ("{name: b, world_size: 1, main_dp: maybe}", "main_dp must be true or false"),
         ("{name: b, world_size: 1, main_dp: true}", "main_dp is already set on 'vit'"),
         ("{name: b, world_size: 1, model_index: 3}", "model_index is 3, but this is entry 1"),
         ("{name: b, world_size: 1, inputs: [b]}", "'b' is not an earlier sub-model"),
@@ -76,6 +83,43 @@ def test_mistakes_name_the_file_the_line_and_the_key(tmp_path, entry, message):
     path.write_text(f"model_config:\n- {{name: vit, world_size: 1, main_dp: true}}\n- {entry}\n")
     with pytest.raises(ConfigError, match=f"^{re.escape(str(path))}:3: .*{message}"):
         Placement.of(config_file.read(str(path)), 4, {})
+
+
+def read_text(folder, text):
+    (folder / "models.yaml").write_text(text)
+    return config_file.read(str(folder / "models.yaml"))
+
+
+def test_comment_marks_inside_yaml_comments_hide_nothing(tmp_path):
+    text = """model_config:
+    - name: gpt  # reads /* of data
+      world_size: 2  // two, as on 'node0
+      tensor_model_parallel_size: 2  # and logs to runs/*/
+    """
+    assert read_text(tmp_path, text).last.tensor_model_parallel_size == 2
+
+
+@pytest.mark.parametrize("written", ["node0//tp", "'node0 // tp'", "a /* b */", '"//tp"'])
+@pytest.mark.parametrize("form", ["model_config: [{}]", '{{"model_config": [{}]}}'])
+def test_comment_marks_inside_yaml_values_are_kept(tmp_path, form, written):
+    entry = f"{{name: gpt, world_size: 1, hccl: {{tp: {{group_name: {written}}}}}}}"
+    config = read_text(tmp_path, form.format(entry))
+    assert config.last.hccl["tp"]["group_name"] == written.strip("'\"")
+
+
+@pytest.mark.parametrize("piece", [" /*", '\\"'])
+def test_a_long_file_of_unclosed_marks_is_read(tmp_path, piece):
+    text = f"model_config: [{{name: gpt, world_size: 1}}]  # {piece * 300_000}"
+    assert read_text(tmp_path, text).last.name == "gpt"
+
+
+def test_a_long_list_of_units_is_read_and_may_be_shared(tmp_path):
+    units = [n % 7 for n in range(16_384)]
+    text = f"""model_config:
+    - {{name: vit, world_size: 1, cost: {{units: &images {units}}}}}
+    - {{name: gpt, world_size: 1, cost: {{units: *images}}}}
+    """
+    assert [list(model.cost["units"]) for model in read_text(tmp_path, text).models] == [units] * 2
 
 
 @pytest.mark.parametrize("text", ["", "{}", "model_config: []", "dist_config: {}", "[1]", "{"])
