@@ -68,7 +68,7 @@ def yarn_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 
 @PATCHES.replace("torch.cuda.mem_get_info", reason="verl logs free and total memory.")
-def free_and_total(device: Any = None) -> tuple[int, int]:
+def free_and_total(*args: Any, **kwargs: Any) -> tuple[int, int]:
     memory = importlib.import_module("psutil").virtual_memory()
     return memory.available, memory.total
 

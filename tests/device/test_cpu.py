@@ -1,9 +1,12 @@
 """Code written for CUDA and NCCL, on the CPU and gloo."""
 
 import hashlib
+import inspect
 import os
 import threading
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,6 +83,39 @@ def check_collectives():
     assert torch.cat(swapped).tolist() == [[0, 1, 0, 2], [2, 3, 4, 6]][rank]
 
 
+def check_unknown_arguments_reach_torch():
+    one, two = torch.ones(1), torch.ones(2)
+    calls = [
+        partial(dist.all_reduce, one),
+        partial(dist.reduce_scatter_tensor, one, two),
+        partial(dist.all_gather_into_tensor, two, one),
+        partial(dist.all_gather, [one, one], one),
+        partial(dist.all_gather, [one, two], one),
+        partial(dist.reduce_scatter, one, [one, one]),
+        partial(dist.all_to_all, [one, one], [one, one]),
+        partial(dist.isend, one, 0),
+        dist.barrier,
+        dist.new_group,
+    ]
+    for call in calls:
+        with pytest.raises(TypeError, match="of_a_later_torch") as caught:
+            call(of_a_later_torch=1)
+        assert Path(torch.__file__).parent in caught.traceback[-1].path.parents, call
+
+
+def check_every_patch_of_torch_takes_any_keyword():
+    from mindspeed_ext.megatron_adaptor import patch_manager
+
+    closed = [
+        patch.target
+        for patch in patch_manager.patches
+        if patch.target.startswith("torch.")
+        and inspect.isfunction(patch.fn)
+        and not inspect.getfullargspec(patch.fn).varkw
+    ]
+    assert closed == []
+
+
 def check_send_outlives_its_tensor():
     size = 4_000_000
     if dist.get_rank() == 0:
@@ -148,6 +184,8 @@ def check_undo():
         check_yarn,
         check_rng_tracker,
         check_collectives,
+        check_unknown_arguments_reach_torch,
+        check_every_patch_of_torch_takes_any_keyword,
         check_send_outlives_its_tensor,
         check_groups_share_a_polling_thread_and_keep_their_timeouts,
         check_a_fork_waits_for_a_thread_that_runs_outside_the_interpreter,

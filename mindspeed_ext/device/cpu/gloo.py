@@ -98,11 +98,13 @@ def all_reduce(
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if op == dist.ReduceOp.AVG:
         tensor.detach().div_(dist.get_world_size(group))
         op = dist.ReduceOp.SUM
-    return original(tensor, op, group, async_op)
+    return original(tensor, op, group, async_op, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -116,10 +118,14 @@ def reduce_scatter_tensor(
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if op == dist.ReduceOp.AVG:
         input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
-    return original(output.detach().view(-1), input.detach().reshape(-1), op, group, async_op)
+    return original(
+        output.detach().view(-1), input.detach().reshape(-1), op, group, async_op, *args, **kwargs
+    )
 
 
 @PATCHES.wrap(
@@ -138,13 +144,19 @@ def all_gather_into_tensor(
 
 
 def _exchange(
-    outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, async_op: bool
+    outputs: list[torch.Tensor],
+    inputs: list[torch.Tensor],
+    group: Any,
+    async_op: bool,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Send `inputs[i]` to rank i and fill `outputs[i]` from it; done when this returns."""
     sizes = [tensor.numel() for tensor in outputs]
     sent = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
     received = sent.new_empty(sum(sizes))
-    work = dist.all_to_all_single(received, sent, sizes, [t.numel() for t in inputs], group, True)
+    sent_sizes = [tensor.numel() for tensor in inputs]
+    work = dist.all_to_all_single(received, sent, sizes, sent_sizes, group, True, *args, **kwargs)
     work.wait()
     for output, part in zip(outputs, received.split(sizes), strict=True):
         output.detach().copy_(part.view(output.shape))
@@ -158,10 +170,12 @@ def all_gather(
     tensor: torch.Tensor,
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if all(part.shape == tensor.shape for part in tensor_list):
-        return original(tensor_list, tensor, group, async_op)
-    return _exchange(tensor_list, [tensor] * len(tensor_list), group, async_op)
+        return original(tensor_list, tensor, group, async_op, *args, **kwargs)
+    return _exchange(tensor_list, [tensor] * len(tensor_list), group, async_op, *args, **kwargs)
 
 
 @PATCHES.wrap("torch.distributed.reduce_scatter", reason="In torch 2.7, gloo lacks it.")
@@ -172,11 +186,13 @@ def reduce_scatter(
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if op != dist.ReduceOp.SUM:
-        return original(output, input_list, op, group, async_op)
+        return original(output, input_list, op, group, async_op, *args, **kwargs)
     parts = output.new_empty(len(input_list), *output.shape)
-    work = _exchange(list(parts), input_list, group, async_op)
+    work = _exchange(list(parts), input_list, group, async_op, *args, **kwargs)
     output.detach().copy_(parts.sum(0))
     return work
 
@@ -187,5 +203,7 @@ def all_to_all(
     input_tensor_list: list[torch.Tensor],
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    return _exchange(output_tensor_list, input_tensor_list, group, async_op)
+    return _exchange(output_tensor_list, input_tensor_list, group, async_op, *args, **kwargs)

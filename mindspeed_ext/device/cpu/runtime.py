@@ -119,13 +119,13 @@ _answer(None, "empty_cache", "reset_peak_memory_stats", reason=_MEMORY)
     "torch.cuda.device_memory_used",
     reason=_MEMORY,
 )
-def peak_bytes(device: Any = None) -> int:
+def peak_bytes(*args: Any, **kwargs: Any) -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @PATCHES.replace("torch.cuda.memory_stats", reason=_MEMORY)
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(*args: Any, **kwargs: Any) -> dict[str, int]:
     sizes = {
         f"{kind}_bytes.all.{moment}": peak_bytes()
         for kind in ("allocated", "reserved")

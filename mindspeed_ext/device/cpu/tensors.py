@@ -51,7 +51,7 @@ def stay(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 @PATCHES.replace("torch.Tensor.record_stream", reason=_REASON)
-def record_stream(self: torch.Tensor, stream: Any) -> None:
+def record_stream(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     """No other stream can be using the tensor."""
 
 

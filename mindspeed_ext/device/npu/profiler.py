@@ -36,10 +36,10 @@ if "execution_trace_observer" not in inspect.signature(torch_npu.profiler.profil
     "torch_npu.profiler.profile.export_chrome_trace",
     reason="Megatron asks for a `.json.gz` file, and torch_npu writes only plain JSON.",
 )
-def export_chrome_trace(original: Call, self: Any, output_path: str) -> None:
+def export_chrome_trace(original: Call, self: Any, output_path: str, **kwargs: Any) -> None:
     path = Path(output_path)
     plain = path.with_suffix("") if path.suffix == ".gz" else path
-    original(self, str(plain))
+    original(self, str(plain), **kwargs)
     # torch_npu logs a failed export and carries on.
     if plain != path and plain.exists():
         with plain.open("rb") as source, gzip.open(path, "wb") as target:
