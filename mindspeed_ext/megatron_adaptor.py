@@ -15,7 +15,9 @@ from mindspeed_ext.features.runner import FeatureRunner  # noqa: E402
 from mindspeed_ext.patches import late_import, mindspeed, release  # noqa: E402
 from mindspeed_ext.patching import PatchManager  # noqa: E402
 
-patch_manager = PatchManager("megatron-core", release.version(), optional=("megatron.training",))
+patch_manager = PatchManager(
+    "megatron-core", release.version(), optional=("megatron.training",), package="megatron"
+)
 if mindspeed.is_loaded():
     _runner: FeatureRunner = BesideRunner(load_features(), patch_manager)
 else:

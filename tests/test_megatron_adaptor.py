@@ -137,13 +137,19 @@ def test_megatron_may_be_imported_first():
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
         from megatron.core.optimizer import get_megatron_optimizer
         assert hasattr(swiglu, "_torchdynamo_orig_callable")
+        from megatron.core import parallel_state
+        kept = {"initialize": parallel_state.initialize_model_parallel}
         sys.argv = []
         from mindspeed_ext.megatron_adaptor import repatch
         from mindspeed_ext.parity import Job, compare, trainer
-        from megatron.core import parallel_state
         assert not hasattr(swiglu, "_torchdynamo_orig_callable")
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        repatch({"hccl_group_buffer": "tp:64"})
+        kept["initialize"]()
+        from mindspeed_ext.patches.groups import state
+        assert state.current.config.hccl("tp")["hccl_buffer_size"] == 64
+        parallel_state.destroy_model_parallel()
         job = Job(model={"num_moe_experts": 2, "bias_activation_fusion": True}, steps=1)
         oracle = trainer.train(job.oracle())
         parallel_state.destroy_model_parallel()

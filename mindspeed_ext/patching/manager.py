@@ -27,10 +27,14 @@ class PatchManager:
     """Patches for one release of a host package.
 
     Targets under an `optional` package are passed over while that package is not installed.
+    Functions of the host's `package` that were imported before their patches are changed in place,
+    because by then anything may hold them.
     """
 
-    def __init__(self, host: str, version: str, optional: tuple[str, ...] = ()) -> None:
-        self.host, self.version, self._optional = host, version, optional
+    def __init__(
+        self, host: str, version: str, optional: tuple[str, ...] = (), package: str = ""
+    ) -> None:
+        self.host, self.version, self._optional, self._package = host, version, optional, package
         self._by_feature: dict[str, list[Patch]] = {}
         self._feature = "user"
         self._applied: list[Patch] = []
@@ -167,7 +171,8 @@ class PatchManager:
             return
         found = inspect.getattr_static(owner, name, ABSENT)
         twins = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
-        self._slots[patch.target] = next(twins, None) or Slot(owner, name, patch.aliases)
+        late = just_run is None and patch.target.startswith(self._package + ".")
+        self._slots[patch.target] = next(twins, None) or Slot(owner, name, patch.aliases, late)
 
     def _check(self, slot: Slot, patches: list[Patch]) -> None:
         self._check_replacements(patches)

@@ -36,6 +36,19 @@ def test_a_function_and_its_renamed_alias_are_patched_and_restored(
     assert core.add(1) == user.table["add"](1) == 2
 
 
+def test_a_function_of_the_host_that_was_stored_before_its_patch_follows_it(package):
+    manager = PatchManager("megatron-core", "0.16.1", package=package.name)
+    stored = package.load("user").table["add"]
+    for _ in range(2):
+        manager.register_patch(package / "core.add", double, mode="wrap")
+        manager.apply_patches()
+        assert (stored(1), stored(1, b=2), package.load("core").add(1)) == (4, 6, 4)
+        assert str(inspect.signature(stored)) == "(a, b=1)"
+        manager.remove_patches()
+        assert package.load("core").add is stored
+        assert (stored(1), vars(stored), str(inspect.signature(stored))) == (2, {}, "(a, b=1)")
+
+
 def test_an_alias_taken_in_a_circular_import_is_patched(manager, package):
     manager.register_patch(package / "cycle_a.f", double, mode="wrap")
     manager.apply_patches()
