@@ -3,6 +3,7 @@
 from importlib.metadata import entry_points
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.agreement import Agreement
 from mindspeed_ext.features.ascend import Ascend
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.checkpoints import Checkpoints
@@ -31,6 +32,7 @@ ENTRY_POINT_GROUP = "mindspeed_ext.features"
 BUILT_IN: list[type[Feature]] = [
     Compatibility,
     MegatronFixes,
+    Agreement,
     Ascend,
     Frameworks,
     FlashAttention,

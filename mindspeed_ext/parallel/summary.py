@@ -26,6 +26,13 @@ def shorten(ranks: Sequence[int]) -> str:
     return ",".join(map(str, shown))
 
 
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    short = shorten(ranks)
+    return f"{len(ranks)} ranks [{short}]" if "..." in short else f"ranks [{short}]"
+
+
 def describe(family: Family) -> str:
     """How many groups of what size, and the first one's ranks."""
     return f"{len(family)} x {family.size} ranks, first [{shorten(next(iter(family)))}]"
