@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-dist-train test test-slow test-long test-lane lint docs setup
+.PHONY: demo demo-dist-train test test-slow test-long test-lane test-between test-newest lint docs setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
@@ -43,6 +43,20 @@ test-long: $(TEST_READY)
 
 test-lane: $(TEST_READY)
 	$(PYTEST) -m "lane and not slow"
+
+# Another release's wheel, in front of the one in MEGATRON's environment.
+test-between: $(READY)
+	$(INSTALL) --no-deps --target $(VENV)/between/$(RELEASE) \
+		megatron-core==$(or $(RELEASE),$(error name a RELEASE, such as 0.17.1))
+	PYTHONPATH=$(CURDIR)/$(VENV)/between/$(RELEASE) $(PYTEST) -m smoke
+
+# What `pip install .` gives today: nothing is pinned.
+test-newest: | $(filter .venv-uv/%,$(UV))
+	PYENV_VERSION=$(PYTHON) $(UV) venv --quiet --clear --python $(PYTHON) .venv-newest
+	$(UV) pip install --quiet --python .venv-newest .
+	$(UV) pip install --quiet --python .venv-newest hypothesis pytest pytest-xdist
+	.venv-newest/bin/mindspeed-ext doctor
+	.venv-newest/bin/pytest -q --numprocesses 2 --dist loadfile -m smoke
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

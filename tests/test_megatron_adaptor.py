@@ -19,6 +19,7 @@ def python(*command, path=None, **env):
 
 
 @pytest.mark.lane
+@pytest.mark.smoke
 def test_every_patch_applies_without_triton_and_beside_a_broken_apex(tmp_path):
     for name in ("apex", "transformer_engine"):
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('this build needs a GPU')")

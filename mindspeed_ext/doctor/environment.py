@@ -16,6 +16,8 @@ from mindspeed_ext.doctor.findings import Finding
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 
+#: The oldest and the newest torch that the tests run on.
+TESTED_TORCH = ("2.7", "2.16")
 _SOURCE_CANN = "run `source set_env.sh` from the CANN installation"
 
 
@@ -61,7 +63,7 @@ def torch_findings(torch: dict[str, Any], npu: dict[str, Any], device: str) -> I
         advice = "torch_npu is built against the CPU build, and may abort beside this one"
         yield Finding("warning", "torch", f"{have} is a CUDA build; {advice}")
     else:
-        yield Finding("ok", "torch", have)
+        yield _torch_release(have)
     if not npu:
         yield Finding("problem" if device == "npu" else "ok", "torch_npu", "not installed")
         return
@@ -72,6 +74,15 @@ def torch_findings(torch: dict[str, Any], npu: dict[str, Any], device: str) -> I
     else:
         mismatch = f"{version} needs torch {wanted}, not {have}"
         yield Finding("problem" if device == "npu" else "warning", "torch_npu", mismatch)
+
+
+def _torch_release(version: str) -> Finding:
+    oldest, newest = TESTED_TORCH
+    if Version(oldest).release <= Version(version).release[:2] <= Version(newest).release:
+        return Finding("ok", "torch", f"{version}; the tested range is {oldest} to {newest}")
+    return Finding(
+        "warning", "torch", f"{version} is outside the tested range, {oldest} to {newest}"
+    )
 
 
 def megatron(version: str) -> Finding:

@@ -57,7 +57,7 @@ def patches(steps: Steps) -> PatchSet:
     @patch_set.wrap(
         "megatron.training.arguments.add_megatron_arguments",
         reason="A bare % in a help text breaks `--help`.",
-        since="0.19",
+        since="0.17",
         until="0.21",
     )
     def escape_help(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

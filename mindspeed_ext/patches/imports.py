@@ -31,6 +31,7 @@ _NEED_TRITON = tuple(
         "transformer.custom_layers.batch_invariant_kernels",
         "transformer.moe.ops.paged_stash",
         "transformer.moe.ops.virtual_expert_triton",
+        "transformer.moe.paged_stash",
     )
 )
 _CUDA_ONLY = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")

@@ -27,11 +27,11 @@ if not usable("triton"):
     PATCHES.replace("megatron.core.jit.jit_fuser", reason=_NO_JIT, aliases=False)(lambda fn: fn)
     PATCHES.replace("megatron.training.initialize.set_jit_fusion_options", reason=_NO_JIT)(_skip)
     PATCHES.replace(
-        "megatron.training.kernel_warmup.warmup_training_kernels", reason=_NO_JIT, since="0.21"
+        "megatron.training.kernel_warmup.warmup_training_kernels", reason=_NO_JIT, since="0.20"
     )(_skip)
     _NO_BUILD = "Recomputing a norm or an activation would first build a C++ extension."
     for _module, _since, _until in (
-        ("tensor_parallel.random", "0.19", "0.21"),
+        ("tensor_parallel.random", "0.17", "0.21"),
         ("activation_policy.recompute.checkpointing", "0.21", None),
     ):
         PATCHES.replace(

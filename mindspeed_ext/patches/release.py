@@ -10,7 +10,7 @@ from packaging.version import Version
 from mindspeed_ext.errors import ConfigError
 
 #: The releases that the tests run on.
-SUPPORTED = ("0.12.1", "0.16.1", "0.19.0", "0.21.0")
+SUPPORTED = ("0.12.1", "0.16.0", "0.16.1", "0.17.1", "0.18.2", "0.19.0", "0.21.0")
 
 
 @functools.cache

@@ -91,13 +91,13 @@ def ungrouped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 if not usable("transformer_engine"):
     _LAYER = f"{_SPECS}.get_gpt_layer_with_transformer_engine"
     PATCHES.wrap(f"{_LAYER}_spec", reason=_REASON)(layer_spec)
-    PATCHES.wrap(f"{_LAYER}_submodules", reason=_REASON, since="0.19")(layer_submodules)
+    PATCHES.wrap(f"{_LAYER}_submodules", reason=_REASON, since="0.17")(layer_submodules)
     PATCHES.wrap(f"{_SPECS}.get_gpt_decoder_block_spec", reason=_REASON)(block_spec)
     PATCHES.wrap(f"{_SPECS}.get_gpt_mtp_block_spec", reason="Builds local layers.")(mtp_spec)
 if not usable("grouped_gemm"):
     PATCHES.wrap(
         f"{_SPECS}.get_gpt_layer_local_spec",
         reason="Its grouped experts need the grouped_gemm package; ours are grouped anyway.",
-        until="0.19",
+        until="0.17",
         order=-1,
     )(ungrouped)

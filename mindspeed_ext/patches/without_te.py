@@ -29,7 +29,7 @@ if not usable("transformer_engine"):
     PATCHES.replace(
         "megatron.core.tensor_parallel.inference_layers.is_inference_column_parallel_linear",
         reason="It raises without Transformer Engine, and multi-token prediction calls it.",
-        since="0.21",
+        since="0.20",
     )(lambda *args, **kwargs: False)
 
 

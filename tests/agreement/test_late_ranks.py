@@ -68,6 +68,7 @@ def _late_in_collectives():
     return errors
 
 
+@pytest.mark.smoke
 def test_a_collective_that_times_out_names_its_group():
     errors = run_ranks(_late_in_collectives, 2, timeout=60)[0]
     assert len(errors) == 8

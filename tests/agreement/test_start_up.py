@@ -131,6 +131,7 @@ def _from_a_program(flags):
     parallel_state.initialize_model_parallel(flags.get("tp", 1))
 
 
+@pytest.mark.smoke
 def test_programs_without_a_command_line(folder):
     sub_models = {"dist_train": True, "dist_train_config": "trained.yaml"}
     check(

@@ -44,6 +44,7 @@ def _finish(folder):
     return [oracle.step(number) for number in range(4)], _one_step_a_layout(folder, [3])
 
 
+@pytest.mark.smoke
 def test_a_run_that_changes_layout_at_every_step_follows_one_process(tmp_path):
     ranks = run_ranks(_one_step_a_layout, 2, tmp_path, range(3))
     ((oracle, alone),) = run_ranks(_finish, 1, tmp_path)

@@ -1,6 +1,7 @@
 """The doctor's judgements, one at a time."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +33,15 @@ def failed(findings):
 def test_torch_and_torch_npu_must_pair(torch_file, npu_version, device, levels):
     npu_file = {"__version__": npu_version} if npu_version else {}
     assert [f.level for f in environment.torch_findings(torch_file, npu_file, device)] == levels
+
+
+def test_the_tested_range_of_torch_is_named_here_and_in_the_readme():
+    tested = " to ".join(environment.TESTED_TORCH)
+    levels = {"2.6.0": "warning", "2.7.1+cpu": "ok", "2.16.3": "ok", "3.0.0a0+git1": "warning"}
+    for version, level in levels.items():
+        finding, _ = environment.torch_findings({"__version__": version}, {}, "cpu")
+        assert finding.level == level and finding.detail.endswith(tested)
+    assert f"torch {tested}" in (Path(__file__).parents[2] / "README.md").read_text()
 
 
 def test_megatron_releases():

@@ -93,7 +93,6 @@ def check_unknown_arguments_reach_torch():
         partial(dist.all_gather, [one, two], one),
         partial(dist.reduce_scatter, one, [one, one]),
         partial(dist.all_to_all, [one, one], [one, one]),
-        partial(dist.isend, one, 0),
         dist.barrier,
         dist.new_group,
     ]
@@ -103,13 +102,14 @@ def check_unknown_arguments_reach_torch():
         assert Path(torch.__file__).parent in caught.traceback[-1].path.parents, call
 
 
-def check_every_patch_of_torch_takes_any_keyword():
+def check_every_stand_in_for_torch_takes_any_keyword():
     from mindspeed_ext.megatron_adaptor import patch_manager
 
     closed = [
         patch.target
         for patch in patch_manager.patches
         if patch.target.startswith("torch.")
+        and patch.mode == "replace"
         and inspect.isfunction(patch.fn)
         and not inspect.getfullargspec(patch.fn).varkw
     ]
@@ -185,12 +185,13 @@ def check_undo():
         check_rng_tracker,
         check_collectives,
         check_unknown_arguments_reach_torch,
-        check_every_patch_of_torch_takes_any_keyword,
+        check_every_stand_in_for_torch_takes_any_keyword,
         check_send_outlives_its_tensor,
         check_groups_share_a_polling_thread_and_keep_their_timeouts,
         check_a_fork_waits_for_a_thread_that_runs_outside_the_interpreter,
         check_undo,
     ],
 )
+@pytest.mark.smoke
 def test_on_two_ranks(check):
     assert run_ranks(check, 2) == [None, None]

@@ -7,7 +7,7 @@ from mindspeed_ext.parity import Job
 from mindspeed_ext.patches import release
 from tests.ranks import parity_report
 
-lane, slow = pytest.mark.lane, pytest.mark.slow
+lane, smoke, slow = pytest.mark.lane, pytest.mark.smoke, pytest.mark.slow
 biased = pytest.mark.skipif(not release.at_least("0.16"), reason="Megatron refuses expert biases")
 
 MOE = {"num_layers": 2, "num_moe_experts": 4, "moe_router_topk": 2}
@@ -64,6 +64,7 @@ DENSE = [
         1,
         layout(recompute_granularity="selective", recompute_modules=["layernorm", "mlp"]),
         lane,
+        smoke,
         model=GPT2,
     ),
     case("qk-norm-tp2", 2, layout(tp=2), model={"qk_layernorm": True}),
@@ -109,6 +110,7 @@ EXPERTS = [
         2,
         layout(tp=2, sp=True),
         lane,
+        smoke,
         model=MOE
         | {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1, "calculate_per_token_loss": True},
     ),

@@ -91,8 +91,8 @@ def test_the_fused_path_follows_the_stock_loss_curve(tmp_path, corpus):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{EP2} {SHARDED} --bf16",
-        f"{LLAMA} {TP2}",
+        pytest.param(f"{EP2} {SHARDED} --bf16", marks=pytest.mark.smoke),
+        pytest.param(f"{LLAMA} {TP2}", marks=pytest.mark.smoke),
         f"{LLAMA} {SHARDED} --ckpt-format torch",
         "--optimizer sgd",
     ],

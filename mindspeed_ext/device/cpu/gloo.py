@@ -60,7 +60,8 @@ def _can_share_a_device() -> bool:
 def on_the_worlds_device(original: Call, *args: Any, **kwargs: Any) -> None:
     world: Any = dist.group.WORLD
     backend = world._get_backend(torch.device("cpu"))
-    if kwargs.keys() == {"timeout"} and isinstance(backend, dist.ProcessGroupGloo):
+    asked = {name for name, value in kwargs.items() if value is not False}
+    if asked == {"timeout"} and isinstance(backend, dist.ProcessGroupGloo):
         shared: Any = backend.options
         options = type(shared)()
         options._devices, options._threads = shared._devices, shared._threads

@@ -19,7 +19,7 @@ _REASON = "Padding rows take part in the softmax, so another number of them chan
 @PATCHES.wrap(
     "megatron.core.tokenizers.utils.build_tokenizer.vocab_size_with_padding",
     reason=_REASON,
-    since="0.19",
+    since="0.17",
 )
 def as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
     padded, saved = original(tokens, *args, **kwargs), _saved_rows()

@@ -51,9 +51,9 @@ if not usable("transformer_engine"):
         "megatron.core.utils.get_thd_batch_on_this_cp_rank",
         reason=_REASON,
         since="0.16",
-        until="0.17",
+        until="0.18",
     )(_cut_packed)
-    PATCHES.replace("megatron.core.utils.tex", reason=_REASON, since="0.17", aliases=False)(
+    PATCHES.replace("megatron.core.utils.tex", reason=_REASON, since="0.18", aliases=False)(
         _INDICES
     )
 

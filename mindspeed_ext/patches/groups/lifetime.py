@@ -95,7 +95,7 @@ def report(setup: state.Setup) -> None:
 @PATCHES.wrap(
     f"{state.MODULE}.create_all_gather_groups",
     reason="Its rank generators assume the default order.",
-    since="0.19",
+    since="0.18",
 )
 def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _making_groups():

@@ -12,7 +12,7 @@ PATCHES = PatchSet()
 @PATCHES.wrap(
     "megatron.core.pipeline_parallel.schedules.forward_step",
     reason="Each rank holds a part of the router's losses, and the parts are averaged, not summed.",
-    until="0.17",
+    until="0.19",
 )
 def whole_router_losses(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler

@@ -50,6 +50,7 @@ def assert_match_one_process(jobs, world_size):
 
 @needs_fsdp
 @pytest.mark.lane
+@pytest.mark.smoke
 def test_two_ranks_match_one_process():
     jobs = {
         "tied": job(flags=ZERO, model=GPT2, gpt=TIED),
