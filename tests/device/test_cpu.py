@@ -5,8 +5,6 @@ import inspect
 import os
 import threading
 from datetime import timedelta
-from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -84,22 +82,33 @@ def check_collectives():
 
 
 def check_unknown_arguments_reach_torch():
-    one, two = torch.ones(1), torch.ones(2)
+    from mindspeed_ext.megatron_adaptor import patch_manager
+
+    def later_torch(original, *args, new_keyword=None, **kwargs):
+        if new_keyword is not None:
+            new_keyword.append("arrived")
+        return original(*args, **kwargs)
+
+    rank, one, two = dist.get_rank(), torch.ones(1), torch.ones(2)
     calls = [
-        partial(dist.all_reduce, one),
-        partial(dist.reduce_scatter_tensor, one, two),
-        partial(dist.all_gather_into_tensor, two, one),
-        partial(dist.all_gather, [one, one], one),
-        partial(dist.all_gather, [one, two], one),
-        partial(dist.reduce_scatter, one, [one, one]),
-        partial(dist.all_to_all, [one, one], [one, one]),
-        dist.barrier,
-        dist.new_group,
+        ("all_reduce", one),
+        ("reduce_scatter_tensor", one, two),
+        ("all_gather_into_tensor", two, one),
+        ("all_gather", [one, one], one),
+        ("all_gather", [one, two], [one, two][rank]),
+        ("reduce_scatter", one, [one, one]),
+        ("all_to_all", [one, one], [one, one]),
+        ("barrier",),
+        ("new_group",),
     ]
-    for call in calls:
-        with pytest.raises(TypeError, match="of_a_later_torch") as caught:
-            call(of_a_later_torch=1)
-        assert Path(torch.__file__).parent in caught.traceback[-1].path.parents, call
+    for name in {name for name, *_ in calls} - {"all_to_all"} | {"all_to_all_single"}:
+        patch_manager.register_patch(
+            f"torch.distributed.{name}", later_torch, mode="wrap", order=-9
+        )
+    patch_manager.apply_patches()
+    for name, *args in calls:
+        getattr(dist, name)(*args, new_keyword=(seen := []))
+        assert seen == ["arrived"], name
 
 
 def check_every_stand_in_for_torch_takes_any_keyword():
