@@ -102,7 +102,7 @@ def require_same_rope(chunk: Any, config: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A layer pattern of all ones is also spelt 1."""
+    """A layer pattern of all ones is also spelt 1, which gives checkpoints the usual keys."""
     if isinstance(value, list | tuple):
         return 1 if set(value) == {1} else list(value)
     return value
@@ -186,7 +186,7 @@ def _experts(values: dict[str, Any]) -> dict[str, Any]:
     shared = kind == "qwen2_moe"
     return {
         **sizes,
-        "moe_layer_freq": [int(i not in dense and (i + 1) % step == 0) for i in layers],
+        "moe_layer_freq": _plain([int(i not in dense and (i + 1) % step == 0) for i in layers]),
         # A softmax over the chosen experts alone is the normalised one.
         "moe_router_pre_softmax": not values["norm_topk_prob"],
         "moe_shared_expert_intermediate_size": (

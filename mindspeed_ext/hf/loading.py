@@ -14,6 +14,8 @@ from mindspeed_ext.patches.chunks import is_fully_sharded
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+#: Rows that a rank compares at a time.
+_BLOCK = 1024
 #: These leave the weights' meaning alone, so a run may change them.
 _FREE = (
     "layernorm_epsilon",
@@ -24,13 +26,19 @@ _FREE = (
 )
 
 
-def load_weights(model: Any, weights: source.Location) -> None:
+def load_weights(model: Any, weights: source.Location, strict: bool = True) -> None:
     """Load a folder or a hub model into GPTModel chunks. Call it on every rank.
 
     If the files do not fit the model, every rank raises ConfigError and no weight has changed.
+    Without `strict`, they may hold tensors that the model has no place for.
     """
-    what = f"cannot load {weights}"
-    found, padding = team.together(what, lambda: _find(model, weights))
+    what, own_head = f"cannot load {weights}", has_own_head(weights)
+    found, padding, unread = team.together(what, lambda: _find(model, weights, own_head))
+    if strict and (unused := set.intersection(*team.gather(unread))):
+        raise ConfigError(
+            f"{what}: the model lacks {len(unused)} of its tensors, such as {min(unused)}. "
+            "To drop them, call load_weights with strict=False."
+        )
 
     def copy() -> None:
         for part, tensor, index in found:
@@ -41,23 +49,48 @@ def load_weights(model: Any, weights: source.Location) -> None:
     team.together(what, copy)
 
 
+def has_own_head(weights: source.Location) -> bool:
+    """On every rank. transformers keeps an `lm_head` that differs, whatever the config says."""
+
+    def differs() -> bool:
+        folder = source.folder_of(weights, weights=True)
+        if not source.read_config(folder).tie_word_embeddings:
+            return True
+        tensors = _open(folder)
+        if not tensors.keys() >= {names.EMBEDDING, names.HEAD}:
+            return False
+        embedding, head = tensors[names.EMBEDDING], tensors[names.HEAD]
+        if embedding.get_shape() != head.get_shape():
+            return True
+        rank, size, rows = team.group().rank(), team.group().size(), head.get_shape()[0]
+        starts = range(rank * _BLOCK, rows, size * _BLOCK)
+        blocks = (slice(at, min(at + _BLOCK, rows)) for at in starts)
+        return any(not torch.equal(embedding[at].float(), head[at].float()) for at in blocks)
+
+    return any(team.gather(team.together(f"cannot load {weights}", differs)))
+
+
 def _find(
-    model: Any, weights: source.Location
-) -> tuple[list[tuple[parts.Part, Any, Any]], list[torch.Tensor]]:
+    model: Any, weights: source.Location, own_head: bool
+) -> tuple[list[tuple[parts.Part, Any, Any]], list[torch.Tensor], set[str]]:
+    """Each part with its tensor and index, the padding, and the names that this rank leaves."""
     chunks = parts.chunks_of(model)
     if any(map(is_fully_sharded, chunks)):
         raise ConfigError("load the weights before wrapping the model for --zero-stage 2")
     folder = source.folder_of(weights, weights=True)
     config = source.load_config(source.read_config(folder))
     architecture.require_match(chunks[0].config, config, "its config.json", but=_FREE)
-    if chunks[0].share_embeddings_and_output_weights and not config.tie_word_embeddings:
+    if chunks[0].share_embeddings_and_output_weights and own_head:
         raise ConfigError("the model ties its embeddings, which would discard lm_head")
     tensors = _open(folder)
     shared = tensors.get(names.EMBEDDING, tensors.get(names.HEAD))
-    if config.tie_word_embeddings and shared is not None:
+    if not own_head and shared is not None:
         tensors |= {names.EMBEDDING: shared, names.HEAD: shared}
     mine, padding = parts.split(chunks, config)
-    return [(part, *_locate(tensors, part.box, config)) for part in mine], padding
+    found = [(part, *_locate(tensors, part.box, config)) for part in mine]
+    read = {id(tensor) for _, tensor, _ in found}
+    unread = {name for name, tensor in tensors.items() if id(tensor) not in read}
+    return found, padding, {name for name in unread if not name.endswith("inv_freq")}
 
 
 def _open(folder: Path) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def build_model(
     if not tensor_parallel.get_cuda_rng_tracker().get_states():
         stage = parallel_state.get_pipeline_model_parallel_rank()  # or stages would draw alike
         tensor_parallel.model_parallel_cuda_manual_seed(_MEGATRONS_SEED + 100 * stage)
+    if weights is not None and _must_untie(config, weights):
+        config.share_embeddings_and_output_weights = config.hf_config.tie_word_embeddings = False
     initializes = config.perform_initialization
     config.perform_initialization = initializes and weights is None
     try:
@@ -39,6 +41,13 @@ def build_model(
     if weights is not None:
         loading.load_weights(model, weights)
     return model
+
+
+def _must_untie(config: ModelConfig, weights: source.Location) -> bool:
+    """Whether the files call themselves tied, as `config` does, but hold two matrices."""
+    if not (config.share_embeddings_and_output_weights and loading.has_own_head(weights)):
+        return False
+    return bool(source.read_config(source.folder_of(weights)).tie_word_embeddings)
 
 
 def _check(config: ModelConfig) -> None:

@@ -31,6 +31,8 @@ DAMAGE = {
     "escaping": "outside the folder",
     "regrouped": "num_query_groups is 4, not 2",
     "untied": "would discard lm_head",
+    "own_head": "would discard lm_head",
+    "surplus": "the model lacks 1 of its tensors, such as score.weight",
 }
 
 
@@ -46,6 +48,8 @@ def damage(root):
         "missing": {},
         "misshapen": {LATE: late.repeat(2, 1)},
         "integers": {LATE: late.char()},
+        "own_head": {LATE: late, "lm_head.weight": good["model.embed_tokens.weight"]},
+        "surplus": {LATE: late, "score.weight": late.clone()},
     }.items():
         save_file(doubled | extra, root / name / "model.safetensors")
     file = root / "truncated" / "model.safetensors"
@@ -150,6 +154,48 @@ def test_other_models_and_file_formats(tmp_path):
     for name, wanted in expected.items():
         saved = models.tensors(tmp_path / (name if name == "own" else f"{name}.saved"))
         torch.testing.assert_close(saved, wanted, rtol=0, atol=0)
+
+
+def with_both_matrices(root):
+    models.make_groups(tensor_model=2)
+    found = {}
+    for name in ("same", "own"):
+        config = hf.transformer_config(root / name, "fp32")
+        model = hf.build_model(config, root / name)
+        found[name] = (
+            config.share_embeddings_and_output_weights,
+            models.logits(model, models.text()),
+        )
+    hf.save_pretrained(model, root / "saved")
+    return found
+
+
+def test_a_head_that_differs_is_kept_though_the_config_ties_it(tmp_path):
+    from safetensors.torch import save_file
+
+    expected = {}
+    for name, change in (("same", 0), ("own", 1)):
+        model = models.write("llama", tmp_path / name)
+        head = model.lm_head.weight.detach().clone()
+        head[-1] += change
+        tensors = models.tensors(tmp_path / name) | {"lm_head.weight": head}
+        save_file(tensors, tmp_path / name / "model.safetensors", {"format": "pt"})
+        model.lm_head.weight = torch.nn.Parameter(head)
+        expected[name] = model(models.text()[:, :-1]).logits
+    for name, (is_tied, logits) in run_ranks(with_both_matrices, 2, tmp_path)[0].items():
+        assert is_tied == (name == "same")
+        torch.testing.assert_close(
+            logits[..., : models.VOCABULARY], expected[name], atol=1e-4, rtol=0
+        )
+    assert torch.equal(models.read(tmp_path / "saved").lm_head.weight, head)
+
+
+def test_a_model_of_expert_layers_alone_has_the_training_loops_checkpoint_keys():
+    """Megatron numbers the layers in its keys whenever this is a list."""
+    assert (
+        architecture.fields(models.config("qwen3_moe", decoder_sparse_step=1))["moe_layer_freq"]
+        == 1
+    )
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(1, 4), st.data())
