@@ -6,8 +6,9 @@ from pathlib import Path
 from mindspeed_ext.errors import ConfigError
 
 NAME = "latest_checkpointed_iteration.txt"
-#: megatron-core 0.21 writes this one first, and prefers it.
+#: megatron-core 0.21 writes this one first. It counts only where the other is missing.
 STATE_NAME = "latest_train_state.pt"
+RELEASE = "release"
 
 
 def folder(root: str | Path, iteration: int) -> Path:
@@ -27,35 +28,52 @@ def write(path: Path, content: bytes) -> None:
     _draft(path).replace(path)
 
 
-def read(root: str | Path) -> int | None:
-    """The iteration; 0 for converted ("release") weights, and None without a tracker."""
+def _text(root: str | Path) -> str | None:
     path = Path(root, NAME)
-    if not path.exists():
+    if not os.path.lexists(path):
         return None
     try:
         text = path.read_bytes().strip()
     except OSError as error:
         raise ConfigError(f"{path} should hold an iteration number: {error}") from None
-    if not (text.isdigit() or text == b"release"):
+    if not (text.isdigit() or text == RELEASE.encode()):
         raise ConfigError(f"{path} should hold an iteration number, and holds {text[:40]!r}")
-    return int(text) if text.isdigit() else 0
+    return text.decode()
+
+
+def read(root: str | Path) -> int | None:
+    """The iteration; 0 for converted ("release") weights, and None without a tracker."""
+    if (text := _text(root)) is None:
+        return None
+    return 0 if text == RELEASE else int(text)
+
+
+def latest(root: Path) -> str | None:
+    """An iteration or "release", by either tracker."""
+    import torch
+
+    text, path = _text(root), root / STATE_NAME
+    if text or not os.path.lexists(path):
+        return text
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        return RELEASE if state.get("release") else str(int(state["step"]))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ConfigError(f"{path} is damaged; write the iteration to {root / NAME}") from error
 
 
 def prepare(root: Path, writes_tracker: bool) -> None:
-    """On every rank. If no save has finished, leave a sign that this is why there is no tracker."""
+    """On every rank. Before the first save, leave a sign that this is why there is no tracker."""
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot save to {root}: {error}") from None
     if writes_tracker and not (root / NAME).exists():
-        _draft(root / NAME).touch()
+        earlier = [*root.glob("iter_*"), *root.glob(f"*/{NAME}")]  # also a sub-model's
+        if all(path.name == NAME and _text(path.parent) == RELEASE for path in earlier):
+            _draft(root / NAME).touch()
 
 
-def refuse_lost(root: Path, saved: list[Path]) -> None:
-    """Starting afresh beside the iteration folders `saved` would end by overwriting them."""
-    signs = root / NAME, root / STATE_NAME, _draft(root / NAME)
-    if saved and not any(sign.exists() for sign in signs):
-        raise ConfigError(
-            f"{root} holds {max(saved)} but no {NAME}. To resume, write the iteration to that "
-            "file or pass --ckpt-step; to start afresh, load from another folder."
-        )
+def in_first_save(root: Path) -> bool:
+    """Whether the iteration folders under `root` are the remains of a save that never finished."""
+    return os.path.exists(_draft(root / NAME)) and not os.path.exists(root / NAME)

@@ -38,6 +38,8 @@ class Session:
     optimizers: dict[str, Any] = field(default_factory=dict)
     #: By name, what `pretrain` would hold of each guest, if it knew of them.
     guests: dict[str, Any] = field(default_factory=dict)
+    #: By name, the iteration and the consumed samples that each resident has loaded.
+    progress: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def residents(self) -> list[SubModel]:

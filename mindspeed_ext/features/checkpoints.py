@@ -2,25 +2,20 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mindspeed_ext import device
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.checkpoints import (
-    devices,
-    incomplete,
-    refusals,
+    loading,
     reshardable,
     resharding,
-    resuming,
     saving,
-    streams,
+    tied_output,
+    trackers,
+    unpickling,
     vocabulary,
 )
 from mindspeed_ext.patching import PatchManager
 
-_MODULES = (
-    *(saving, refusals, incomplete, resuming, streams),
-    *(resharding, reshardable, devices, vocabulary),
-)
+_MODULES = (loading, saving, trackers, unpickling, resharding, reshardable, tied_output, vocabulary)
 
 
 class Checkpoints(Feature):
@@ -45,5 +40,3 @@ class Checkpoints(Feature):
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         for module in _MODULES:
             module.PATCHES.register(patch_manager)
-        if device.current().name != "npu":
-            devices.OFF_NPU.register(patch_manager)

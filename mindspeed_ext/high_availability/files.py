@@ -15,14 +15,15 @@ from torch.utils._pytree import tree_map_only
 from mindspeed_ext.checkpoints import tracker
 from mindspeed_ext.errors import ConfigError
 
-FORMAT_VERSION = 1
+#: 2 records more of the job's flags than 1, which is still read.
+FORMAT_VERSION = 2
 #: A replica takes a file over when its writer has added nothing for this long.
 STALL_SECONDS = 5.0
 Content = dict[str, Any]
 
 
 class Incomplete(Exception):
-    """A rescue checkpoint lacks a file, or cannot be read."""
+    """A rescue checkpoint lacks a file, cannot be read, or holds values that are not finite."""
 
 
 def root(save: str | Path) -> Path:
@@ -113,9 +114,9 @@ def read(path: Path) -> Content:
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise Incomplete(f"{path.name} cannot be read ({type(error).__name__})") from error
     version = content.get("version") if isinstance(content, dict) else None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ConfigError(
             f"{path} has format version {version!r}; "
-            f"this mindspeed_ext reads version {FORMAT_VERSION}."
+            f"this mindspeed_ext reads up to version {FORMAT_VERSION}."
         )
     return dict(content)

@@ -57,6 +57,7 @@ def observe(run, folder, argv, setup=None):
 
     gc.freeze()  # Megatron collects garbage as it saves, and would walk all that was imported
     outcome, held = Outcome(), {"iteration": 0}
+    has_keys = "--zero-stage 2" not in " ".join(argv)  # FSDP has no `sharded_state_dict`
 
     def load(original, *args, **kwargs):
         result = original(*args, **kwargs)
@@ -66,7 +67,7 @@ def observe(run, folder, argv, setup=None):
     def build(original, *args, **kwargs):
         result = original(*args, **kwargs)
         held["chunks"], held["optimizer"] = unwrap_model(result[0]), result[1]
-        if not held.get("loaded") and "--finetune" not in argv:
+        if has_keys and not held.get("loaded") and "--finetune" not in argv and result[1]:
             model.set_initial_weights(held["chunks"])
             result[1].reload_model_params()
         return result
@@ -84,8 +85,9 @@ def observe(run, folder, argv, setup=None):
     if setup:
         setup()
     run(folder, argv)
-    outcome.weights = model.weights(held["chunks"])
-    record_state(outcome, held["optimizer"])
+    if has_keys and held["optimizer"] is not None:
+        outcome.weights = model.weights(held["chunks"])
+        record_state(outcome, held["optimizer"])
     outcome.log = (folder / f"rank{os.environ['RANK']}.log").read_text()
     return outcome
 
@@ -130,4 +132,5 @@ def assert_close(actual, expected, tolerance=1e-5):
     pieces = [piece for rank in expected for piece in rank.weights]
     oracle = Step({number: theirs[number] for number in ours}, pieces, 1.0, pieces)
     ranks = [[Step(rank.losses, rank.weights, 1.0, rank.weights)] for rank in actual]
-    assert compare([oracle], ranks).failures(tolerance) == []
+    failures = compare([oracle], ranks).failures(tolerance)
+    assert failures == [], failures

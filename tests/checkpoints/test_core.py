@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity.compare import compare
@@ -139,3 +140,29 @@ def test_each_truncated_file_is_refused_by_name(tmp_path):
     assert len(found) >= 3
     for path, message in found.items():
         assert f"{path} is truncated" in message
+
+
+def _tied_with_multi_token_prediction():
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    from mindspeed_ext.parity.model import transformer_config
+    from mindspeed_ext.patches.chunks import shards
+
+    parallel_state.initialize_model_parallel(1, 2)
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+    config = transformer_config(Job(model={"mtp_num_layers": 1}, layout=LAYOUTS[0]))
+    spec, last = gpt_layer_specs.get_gpt_decoder_block_spec(config, False), dist.get_rank() == 1
+    model = GPTModel(
+        *(config, spec, 32, 8, not last, last),
+        position_embedding_type="rope",
+        share_embeddings_and_output_weights=True,
+        mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False),
+    )
+    return {shard.key for shard in shards([model])} | dict(model.named_parameters()).keys()
+
+
+def test_a_last_stage_that_has_the_embedding_has_no_output_weight():
+    for names in run_ranks(_tied_with_multi_token_prediction, 2):
+        assert "embedding.word_embeddings.weight" in names
+        assert "output_layer.weight" not in names

@@ -161,5 +161,5 @@ def test_reading_the_index_calls_nothing_that_it_names(whole, tmp_path):
 
     assert index.read(whole).shapes == {"w": (3, 5)}
     (tmp_path / index.NAME).write_bytes(pickle.dumps(Call()))
-    assert "damaged" in damage.find(tmp_path)
+    assert "it holds posix.mkdir" in damage.find(tmp_path)
     assert not (tmp_path / "called").exists()

@@ -93,7 +93,7 @@ def _load_spoiled(root):
             refused(message)
             on_first_rank(restore)
         with _one_more_weight(args[0]):
-            refused(r"lacks 1 of .* extra")
+            refused(r"lacks 1 of .*extra")
         return original(*args, **kwargs)
 
     wrap("megatron.training.checkpointing.load_checkpoint", load)
@@ -115,7 +115,7 @@ def test_a_job_that_differs_in_what_cannot_carry_over_is_refused(tmp_path, corpu
     flags = f"{JOB} --dataloader-type cyclic --load {tmp_path}/saved"
     pretrain(tmp_path, corpus, f"{flags} --qk-layernorm --save {tmp_path}/saved")
     for change, world_size, message in [
-        ("", 1, "the model lacks 4 of the weights .*k_layernorm"),
+        ("", 1, "the model lacks 4 of the checkpoint's weights, .*k_layernorm"),
         ("--qk-layernorm", 2, "DP was 1 and is 2, and the order of --dataloader-type cyclic"),
         ("--qk-layernorm --use-distributed-optimizer", 1, "without --use-distributed-optimizer"),
         (f"--finetune --load {tmp_path}/typo", 1, "--finetune needs a checkpoint"),

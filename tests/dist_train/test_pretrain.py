@@ -147,30 +147,6 @@ def test_distributed_optimizer_resumes_exactly(tmp_path, words, form):
     assert rest == whole
 
 
-def _folders(root, path):
-    from megatron.training import arguments
-
-    found = []
-    for flags in ("", "--finetune"):
-        sys.argv = f"x {BASE} --dist-train --mm-model {path} --load {root} {flags}".split()
-        found.append(arguments.validate_args(arguments.parse_args()).load)
-    return found
-
-
-def test_only_finetuning_reads_a_sub_model_that_no_record_vouches_for(tmp_path):
-    found = run_ranks(_folders, 1, tmp_path, configs.write(tmp_path, "gpt:1"), timeout=100)
-    assert found == [[str(tmp_path), str(tmp_path / "gpt")]]
-
-
-def test_converted_weights_are_read_and_a_frozen_sub_model_must_have_them(tmp_path):
-    (tmp_path / "gpt").mkdir()
-    (tmp_path / "gpt" / "latest_checkpointed_iteration.txt").write_text("release\n")
-    found = run_ranks(_folders, 2, tmp_path, configs.write(tmp_path, "vit:1 gpt:1"), timeout=100)
-    assert found[1] == [str(tmp_path / "gpt")] * 2
-    with pytest.raises(RankError, match=r"'vit'.*frozen, and .*vit holds no checkpoint"):
-        run_ranks(_folders, 2, tmp_path, configs.write(tmp_path, "vit:1,frozen gpt:1"), timeout=100)
-
-
 def _set_up(argv):
     import torch
     from megatron.core import parallel_state
@@ -232,7 +208,6 @@ def _refusals(folder, cases):
 
 
 def test_every_rank_refuses_what_one_sub_model_cannot_do(tmp_path):
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7")
     cases = [
         ("vit:1 gpt:1", "", r"vit 1 \+ gpt 1 = 2, but the job has 3"),
         ("vit:2 gpt:1", "--micro-batch-size 1", "'vit'.* = 1 samples, which its DP 2"),
@@ -253,7 +228,6 @@ def test_every_rank_refuses_what_one_sub_model_cannot_do(tmp_path):
         ),
         ("vit:2 gpt:1", "--async-save", "support --async-save"),
         ("vit:2 gpt:1", "--optimization-level 1", "needs --optimization-level 2"),
-        ("vit:2 gpt:1", f"--load {tmp_path}", "'vit'.*iter_0000007 is missing"),
     ]
     for found in run_ranks(_refusals, 3, tmp_path, cases, timeout=100):
         for message, (_, _, pattern) in zip(found, cases, strict=True):

@@ -63,8 +63,8 @@ def test_damaged_foreign_and_newer_files_are_not_read(tmp_path):
     with pytest.raises(files.Incomplete):
         files.read(path)
     assert not (tmp_path / "ran").exists()
-    torch.save({"version": 2}, path)
-    with pytest.raises(ConfigError, match="format version 2"):
+    torch.save({"version": 3}, path)
+    with pytest.raises(ConfigError, match="format version 3"):
         files.read(path)
 
 

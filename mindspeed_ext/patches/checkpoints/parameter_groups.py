@@ -16,15 +16,17 @@ _IDENTITY = ("wd_mult", "lr_mult", "is_decoupled_lr")
 
 def parts(state: Any) -> list[State]:
     """The state of each optimizer in a chain; none if they are not all of the usual form."""
+    if isinstance(state, list):  # as the `torch` format keeps a chain's
+        state = dict(enumerate(state))
     if not isinstance(state, dict):
         return []
     found = list(state.values()) if all(isinstance(key, int) for key in state) else [state]
-    inner = [_inner(part) if isinstance(part, dict) else None for part in found]
-    usual = all(isinstance(x, dict) and isinstance(x.get("param_groups"), list) for x in inner)
+    states = [inner(part) if isinstance(part, dict) else None for part in found]
+    usual = all(isinstance(x, dict) and isinstance(x.get("param_groups"), list) for x in states)
     return found if usual else []
 
 
-def _inner(part: State) -> Any:
+def inner(part: State) -> Any:
     """The state of the torch optimizer that Megatron's wraps."""
     return part.get("optimizer", part)
 
@@ -36,10 +38,10 @@ def carry_over(saved: Any, own: State) -> None:
         raise ConfigError("the checkpoint holds no optimizer state in this optimizer's format")
     for position, target in enumerate(targets):
         candidates = [sources[position]] if len(sources) == len(targets) else sources
-        groups = [group for part in candidates for group in _inner(part)["param_groups"]]
-        for group in _inner(target)["param_groups"]:
+        groups = [group for part in candidates for group in inner(part)["param_groups"]]
+        for group in inner(target)["param_groups"]:
             group.update(_settings_for(group, groups))
-        _carry_step(_inner(candidates[0]), _inner(target))
+        _carry_step(inner(candidates[0]), inner(target))
         if candidates[0].get("grad_scaler"):
             target["grad_scaler"] = candidates[0]["grad_scaler"]
         elif target.get("grad_scaler"):

@@ -1,70 +1,92 @@
 """`dist_checkpointing.load`, for checkpoints of any layout and of either kind of layers."""
 
-import dataclasses
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mindspeed_ext.checkpoints import damage, index
+from mindspeed_ext.checkpoints.unpickling import UntrustedError
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.checkpoints import keys, parameter_groups
+from mindspeed_ext.patches.checkpoints import keys, parameter_groups, unpickling
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
-LOADERS = tuple(
-    f"megatron.core.dist_checkpointing.serialization.{name}"
-    for name in ("load", "load_common_state_dict")
-)
+SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
 _SHARDS = "optimizer_shards"
 
 
-@PATCHES.wrap(*LOADERS, reason="Its errors do not name the damaged file.", order=1)
-def name_damage(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@PATCHES.wrap(
+    f"{SERIALIZATION}.load",
+    reason="It runs code from the checkpoint, misses tensors that are keyed otherwise, and gives "
+    "every rank the optimizers and parameter groups of rank 0.",
+)
+def load_any_layout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    given = call.arguments
+    with reading(given["checkpoint_dir"]):
+        if contents := index.read(given["checkpoint_dir"]):
+            given["sharded_state_dict"] = keys.as_saved(given["sharded_state_dict"], contents)
+            _refuse_missing_tensors(given, contents)
+        return _load_into_own_optimizers(original, call)
+
+
+@PATCHES.wrap(
+    *(
+        f"{SERIALIZATION}.load_{part}"
+        for part in ("common_state_dict", "tensors_metadata", "sharded_metadata")
+    ),
+    reason="It runs code from the checkpoint, and its errors do not name the damaged file.",
+)
+def load_part(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with reading(bind(original, args, kwargs).arguments["checkpoint_dir"]):
+        return original(*args, **kwargs)
+
+
+@contextmanager
+def reading(folder: str | Path) -> Iterator[None]:
+    """Run no code from `folder`, and name what in it is at fault."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:
-        return original(*args, **kwargs)
+        with unpickling.restricted():
+            yield
     except (Exception, CheckpointException) as error:
-        folder = str(bind(original, args, kwargs).arguments["checkpoint_dir"])
-        if "://" not in folder and (fault := damage.find(Path(folder))):
+        causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
+        for cause in (cause for cause in causes if isinstance(cause, UntrustedError)):
+            raise ConfigError(f"cannot load {folder}: {cause}") from error
+        if "://" not in str(folder) and (fault := damage.find(Path(folder))):
             raise ConfigError(f"cannot load the checkpoint: {fault}") from error
         raise
 
 
-@PATCHES.wrap(
-    LOADERS[0],
-    reason="Keys differ with expert parallelism, and for one norm of Transformer Engine's MoE.",
-)
-def under_saved_names(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
+def _refuse_missing_tensors(given: dict[str, Any], contents: index.Index) -> None:
+    """Megatron would fail only on the ranks that ask for one."""
+    import torch.distributed as dist
 
-    call = bind(original, args, kwargs)
-    template = call.arguments["sharded_state_dict"]
-    contents = index.read(call.arguments["checkpoint_dir"])
-    names = keys.saved_names(contents, template) if contents else {}
-
-    def renamed(value: Any) -> Any:
-        name = names.get(getattr(value, "key", ""))
-        return dataclasses.replace(value, key=name) if name else value
-
-    if names:
-        call.arguments["sharded_state_dict"] = dict_list_map_outplace(renamed, template)
-    return original(*call.args, **call.kwargs)
+    strict = getattr(given["strict"], "value", given["strict"])
+    if strict != "assume_ok_unexpected" or not given["validate_access_integrity"]:
+        return  # it makes its own comparison, or the ranks do not load together
+    asked = {shard.key for shard in keys.tensors(given["sharded_state_dict"])}
+    group = given.get("process_group")
+    lacks: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(lacks, asked - contents.shapes.keys(), group)
+    if missing := set().union(*lacks):
+        raise ConfigError(
+            f"{given['checkpoint_dir']} lacks {len(missing)} of the job's tensors, "
+            f"such as {min(missing)}"
+        )
 
 
-@PATCHES.wrap(
-    LOADERS[0],
-    reason="It gives every rank the optimizers and parameter groups of rank 0, by position.",
-)
-def into_own_optimizers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load_into_own_optimizers(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
-    call = bind(original, args, kwargs)
     template = dict(call.arguments["sharded_state_dict"])
     own = template.pop("optimizer", None)
     if not parameter_groups.parts(own):
-        return original(*args, **kwargs)
+        return original(*call.args, **call.kwargs)
     shards = {str(id(v)): v for v in nested_values(own) if isinstance(v, ShardedBase)}
     call.arguments["sharded_state_dict"] = {**template, _SHARDS: shards}
     result = original(*call.args, **call.kwargs)

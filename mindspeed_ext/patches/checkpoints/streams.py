@@ -1,19 +1,18 @@
-"""Each rank's random streams. Megatron mostly saves one replica's for all."""
+"""Each rank's RNG state. Megatron mostly saves one replica's for all."""
 
 import random
-from collections.abc import Callable
+import zlib
 from pathlib import Path
 from typing import Any
 
-from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import replacing, replica_streams
-from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.patches import release
-from mindspeed_ext.patches.checkpoints.refusals import refuse_any
-from mindspeed_ext.patches.checkpoints.saving import MODULE, destination
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patches.checkpoints.context import SPLITS, Load
+from mindspeed_ext.patches.groups.state import say
+from mindspeed_ext.utils.collectives import failing_together
 
-PATCHES = PatchSet()
+_LAYOUT = {**SPLITS, "CP": "context_parallel_size", "world size": "world_size"}
 
 
 def current() -> dict[str, Any]:
@@ -42,35 +41,67 @@ def _own_file(folder: Path) -> Path | None:
     return replica_streams.path(folder, *place, replicas.rank()) if replicas.size() > 1 else None
 
 
-@PATCHES.wrap(
-    f"{MODULE}.save_checkpoint",
-    reason="It keeps one replica's random streams, and batches of unequal length part them.",
-    order=-2,
-)
-def save_own(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save_own(folder: Path, form: str) -> None:
+    """Megatron mostly keeps one replica's state, and batches of unequal length part them."""
     import torch
 
-    flags, folder = settings.get(), destination(bind(original, args, kwargs).arguments)
-    file = folder and not flags.no_save_rng and _own_file(folder)
-    if file and not (release.at_least("0.21") and flags.ckpt_format == "torch_dist"):
+    file = _own_file(folder)
+    if file and not (release.at_least("0.21") and form == "torch_dist"):
         states = current()
         if all(map(torch.is_tensor, states["rng_tracker_states"].values())):  # not in CUDA graphs
             replica_streams.write(Path(replacing.redirect(file)), states)
-    return original(*args, **kwargs)
 
 
-def restore_own(folder: Path) -> None:
-    """On every rank. Where there is no file, what Megatron restored stays."""
+def trim_request(load: Load, template: dict[str, Any]) -> None:
+    """Under another layout, `torch_dist` may have no state under this rank's key."""
+    if load.changes(_LAYOUT):
+        template.pop("rng_state", None)
+
+
+def fit_saved_state(load: Load, saved: dict[str, Any]) -> None:
+    """If the saved state cannot be restored, hand Megatron the present one to restore."""
+    import torch
+
+    states = saved.get("rng_state")
+    by_place = states if isinstance(states, dict) else {}  # as FSDP's format keeps them
+    states = next(iter(by_place.values()), states)
+    if load.changes(_LAYOUT):
+        saved.pop("rerun_state_machine", None)
+    if load.source.weights_only or not load.option("load_rng"):
+        return
+    if changes := load.changes(_LAYOUT | {"--seed": "seed"}):
+        load.reseed_because = changes
+    elif not states:
+        load.reseed_because = "the checkpoint has none"
+    elif states[0]["cuda_rng_state"].shape != torch.cuda.get_rng_state().shape:
+        load.reseed_because = "the checkpoint is from another kind of device"
+    else:
+        load.restores_rng = True
+        return
+    present = [current()] * load.flags.data_parallel_size
+    saved["rng_state"] = dict.fromkeys(by_place, present) or present
+
+
+def restore_or_reseed(load: Load) -> None:
+    """On every rank. New seeds depend on `--seed` and the iteration, so no step is replayed."""
+    from megatron.training.initialize import _set_random_seed
+
+    if load.reseed_because:
+        seed = 1 + zlib.crc32(f"{load.flags.seed} {load.iteration}".encode()) // 2
+        _set_random_seed(seed, load.flags.data_parallel_random_init)
+        say([f"Random streams are reseeded, so dropout will differ: {load.reseed_because}."])
+    elif load.restores_rng and load.source.kind is Kind.MEGATRON:
+        _restore_own(load.source.folder)
+
+
+def _restore_own(folder: Path) -> None:
+    """Where there is no file, what Megatron restored stays."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
     from mindspeed_ext.checkpoints import streams
 
-    file, record, fault = _own_file(folder), None, None
-    try:
-        if file and file.parent.exists():
-            record = replica_streams.read(file)
-    except ConfigError as error:
-        fault = str(error)
-    refuse_any(fault)
+    file = _own_file(folder)
+    with failing_together():
+        record = replica_streams.read(file) if file and file.parent.exists() else None
     if record:
         get_cuda_rng_tracker().set_states(streams.restore(**record))

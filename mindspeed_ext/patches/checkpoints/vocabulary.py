@@ -1,11 +1,13 @@
 """Keep a resumed model's vocabulary padding, which Megatron derives from TP."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from mindspeed_ext import settings
-from mindspeed_ext.checkpoints import index, replacing, tracker
+from mindspeed_ext.checkpoints import index
+from mindspeed_ext.checkpoints.sources import Kind
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.checkpoints import locating
 from mindspeed_ext.patches.groups.state import say_once
 from mindspeed_ext.patching import PatchSet
 
@@ -35,11 +37,13 @@ def as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: An
 
 def _saved_rows() -> int | None:
     flags = settings.get()
-    if not getattr(flags, "load", None) or flags.finetune:
+    source = locating.foresee(flags) if getattr(flags, "load", None) else None
+    if not (source and source.kind is Kind.MEGATRON and not source.weights_only):
         return None
-    replacing.recover([Path(flags.load)])
-    iteration = flags.ckpt_step or tracker.read(flags.load)
-    contents = index.read(tracker.folder(flags.load, iteration)) if iteration else None
+    try:
+        contents = index.read(source.folder)
+    except ConfigError:  # the load reports it, on all ranks
+        return None
     shapes = contents.shapes if contents else {}
     name = "embedding.word_embeddings.weight"
     rows = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from mindspeed_ext.dist_train import checkpoints, flags
+from mindspeed_ext.dist_train import flags
 from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
@@ -103,8 +103,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
     _refuse_unsupported(config, args)
     world_size = args.world_size
     placement = Placement.of(config, world_size, vars(args), groups.layout_for)
-    saved = checkpoints.own_records(args.load, config) if args.load else {}
-    changes, validated = _changes(placement, args, saved), {}
+    changes, validated = _changes(placement, args), {}
     for model in config.models:
         trial = validated[model.name] = copy.deepcopy(args)
         vars(trial).update(changes[model.name])
@@ -112,7 +111,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
             original(trial, defaults)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
-        groups.say(_notes(config, args, saved))
+        groups.say(_notes(config, args))
     _keep(config, args.rank, validated)
     vars(args).update(changes[config.at(args.rank).name])
     result = original(args, defaults)
@@ -146,18 +145,14 @@ def _refuse_unsupported(config: Config, args: Namespace) -> None:
         raise ConfigError(f"--dist-train does not support {', '.join(refused)}.")
 
 
-def _changes(
-    placement: Placement, args: Namespace, saved: dict[str, str]
-) -> dict[str, dict[str, Any]]:
+def _changes(placement: Placement, args: Namespace) -> dict[str, dict[str, Any]]:
     """By sub-model, the arguments that differ from the command line's."""
     config, sizes = placement.config, _sizes(placement, args)
-    resumes = args.load and not args.finetune
-    step = {"ckpt_step": checkpoints.finished(args.load, config, args.ckpt_step)} if resumes else {}
     return {
         model.name: _shape(model, args)
         | {name: batches.cuts[model.name].share for name, batches in sizes.items()}
         | dict.fromkeys(() if model is config.last else OVERLAPS, False)
-        | _folders(model, args, saved, step)
+        | _folders(model, args)
         for model in config.models
     }
 
@@ -183,28 +178,15 @@ def _shape(model: SubModel, args: Namespace) -> dict[str, Any]:
     return changes
 
 
-def _folders(
-    model: SubModel, args: Namespace, saved: dict[str, str], step: dict[str, int | None]
-) -> dict[str, Any]:
-    """`saved`: what the sub-models' own trackers say. `step`: `ckpt_step`, unless fine-tuning."""
+def _folders(model: SubModel, args: Namespace) -> dict[str, Any]:
     names = (name for name in _FOLDERS if getattr(args, name, None))
-    changes = step | {name: os.path.join(getattr(args, name), model.name) for name in names}
-    if step.get("ckpt_step") is not None:
-        return changes
-    if step and "release" not in saved.values():
-        return changes | {"load": args.load}  # where Megatron finds nothing: a first run
-    if saved and model.name not in saved and model.forward_only:
-        raise model.error(f"it is frozen, and {changes['load']} holds no checkpoint")
-    return changes
+    return {name: os.path.join(getattr(args, name), model.name) for name in names}
 
 
-def _notes(config: Config, args: Namespace, saved: dict[str, str]) -> list[str]:
+def _notes(config: Config, args: Namespace) -> list[str]:
     notes = []
     if replaced := [flag(name) for name in DEGREES if getattr(args, name) not in (None, 1)]:
         notes.append(f"{config.path} takes the place of {', '.join(replaced)}.")
-    if saved:
-        absent = [model.name for model in config.models if model.name not in saved]
-        notes += [f"{args.load} holds no checkpoint of '{name}'." for name in absent]
     if overlaps := [flag(name) for name in OVERLAPS[:2] if getattr(args, name)]:
         notes.append(f"Only the sub-model '{config.last.name}' uses {' and '.join(overlaps)}.")
     return notes

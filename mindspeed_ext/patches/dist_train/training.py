@@ -1,16 +1,17 @@
 """Megatron's training loop: its seeds, its log and its checkpoints."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mindspeed_ext import settings
-from mindspeed_ext.dist_train import checkpoints, state
+from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.dist_train import guests
 from mindspeed_ext.patches.dist_train.groups import swapped
 from mindspeed_ext.patches.dist_train.optimizer import total
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.collectives import failing_together
 
 PATCHES = PatchSet()
 _TRAINING = "megatron.training.training"
@@ -54,32 +55,17 @@ def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return total(here, squared, None) ** 0.5
 
 
-@PATCHES.wrap(
-    "megatron.training.checkpointing.save_checkpoint",
-    reason="Each sub-model saves on its own; the iteration counts once all have finished.",
-)
-def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    here, flags = state.require_session(), settings.get()
-    given = bind(original, args, kwargs).arguments
-    with (
-        checkpoints.saving(os.path.dirname(flags.save), given["iteration"]),
-        swapped(flags, world_size=len(here.ranks)),
-    ):
-        for name, own in guests.saves(given):
-            with state.use(name):
-                result = original(**own)
-    return result
-
-
-@PATCHES.wrap(
-    "megatron.training.checkpointing.load_checkpoint", reason="Each sub-model loads on its own."
-)
-def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def loading_alone() -> Iterator[None]:
+    """Each sub-model loads as if it were the whole job, and all stop if one refuses."""
+    if not state.is_running():
+        yield
+        return
     here, flags = state.require_session(), settings.get()
     sharded = flags.use_distributed_optimizer and not here.model.forward_only
     own = swapped(flags, world_size=len(here.ranks), use_distributed_optimizer=sharded)
-    with state.alone(), own:
-        return original(*args, **kwargs)
+    with failing_together(passing_on=True), state.alone(), own:
+        yield
 
 
 @PATCHES.wrap(

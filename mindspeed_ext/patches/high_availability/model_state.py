@@ -131,7 +131,13 @@ class ModelState:
         for param, master, start in (each for part in self._trained for each in _masters(part)):
             name = self._names[param]
             runs = [shard["pieces"][name] for shard in shards if name in shard["pieces"]]
-            saved["states"][master] = name, pieces.cut(name, runs, param.shape, start, master)
+            state = pieces.cut(name, runs, param.shape, start, master)
+            if not all(tensor.isfinite().all() for tensor in state.values()):
+                raise files.Incomplete(f"{name} or its optimizer state is not finite")
+            saved["states"][master] = name, state
+        for param, name in self._names.items():
+            if name in saved["frozen"] and saved["frozen"][name].shape != param.shape:
+                raise ConfigError(f"the model's {name} has another shape there")
         return saved
 
     def _check_names(self, saved: dict[str, Any]) -> None:

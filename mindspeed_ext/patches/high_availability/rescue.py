@@ -13,11 +13,11 @@ from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import streams, tracker
 from mindspeed_ext.high_availability import files
 from mindspeed_ext.high_availability.guard import Guard
-from mindspeed_ext.patches import release
 from mindspeed_ext.patches.checkpoints import streams as megatron_streams
-from mindspeed_ext.patches.checkpoints.refusals import from_all_ranks
+from mindspeed_ext.patches.checkpoints.context import counters
 from mindspeed_ext.patches.groups import state
 from mindspeed_ext.patches.high_availability.model_state import ModelState
+from mindspeed_ext.utils.collectives import from_all_ranks
 
 PROGRESS = "progress.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
@@ -29,6 +29,8 @@ MODEL_FLAGS = (
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
     *("tp_2d", "tp_x", "tp_y", "use_nd_matmul", "nd1_dim1_size", "nd2_dim1_size"),
+    "num_attention_heads",
+    "untie_embeddings_and_output_weights",
     "optimizer",
     "optimizer_cpu_offload",
     "fp16",
@@ -41,27 +43,21 @@ RANK_FLAGS = (
     "optimizer_replica_num",
     "use_tp_pp_dp_mapping",
     "expert_parallel_order",
+    "seed",
 )
+#: Those that a restart may change, and that then win over the saved loss scale.
+SCALE_FLAGS = ("initial_loss_scale", "hysteresis")
 
 
-def counters() -> Any:
-    """The object on which the training loop keeps its counts."""
-    if not release.at_least("0.21"):
-        return settings.get()
-    from megatron.training.global_vars import get_train_state
-
-    return get_train_state()
-
-
-def twin_sets() -> list[list[int]]:
+def twin_sets(count: int) -> list[list[int]]:
     """Each holds one rank of every replica: those at the same place in it."""
     _, layout = state.require_layout("--enable-high-availability")
-    (family,), count = layout.families["dp_cp"], settings.get().optimizer_replica_num
+    (family,) = layout.families["dp_cp"]
     return list(family.split(count, stride=family.size // count))
 
 
-def own_twins() -> list[int]:
-    return next(ranks for ranks in twin_sets() if dist.get_rank() in ranks)
+def own_twins(count: int) -> list[int]:
+    return next(ranks for ranks in twin_sets(count) if dist.get_rank() in ranks)
 
 
 def streams_file(twins: list[int]) -> str:
@@ -87,8 +83,9 @@ class Rescuer:
         self.flops = counters().num_floating_point_operations_so_far
         #: The iteration of the last ordinary checkpoint. `train` begins by making it this one.
         self.follows = self.iteration
-        self._twins = own_twins()
-        self._twin_group, _ = dist.new_subgroups_by_enumeration(twin_sets(), backend="gloo")
+        count = settings.get().optimizer_replica_num
+        self._twins = own_twins(count)
+        self._twin_group, _ = dist.new_subgroups_by_enumeration(twin_sets(count), backend="gloo")
         self._device, self._side_stream = torch.cuda.current_device(), torch.cuda.Stream()
         self._token = torch.zeros(1, device="cuda")
         names = [streams_file(self._twins), *(owner.file for owner in model.owners.values())]
@@ -120,7 +117,8 @@ class Rescuer:
         flags, iteration, started = settings.get(), mark.progress["iteration"], time.monotonic()
         if iteration <= (tracker.read(flags.save) or 0):
             return f"nothing has changed since iteration {iteration}"
-        job = {name: getattr(flags, name, None) for name in (*MODEL_FLAGS, *RANK_FLAGS)}
+        names = (*MODEL_FLAGS, *RANK_FLAGS, *SCALE_FLAGS)
+        job = {name: getattr(flags, name, None) for name in names}
         contents = {
             PROGRESS: lambda: {**mark.progress, "flags": job, "files": self._all_files},
             streams_file(self._twins): lambda: mark.streams,

@@ -1,6 +1,7 @@
 """Tell the rescuer where Megatron's training loop is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,12 @@ import torch.distributed as dist
 from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import tracker
 from mindspeed_ext.high_availability import files
-from mindspeed_ext.patches.high_availability import resume
 from mindspeed_ext.patches.high_availability.model_state import ModelState
 from mindspeed_ext.patches.high_availability.rescue import Rescuer
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _TRAINING = "megatron.training.training"
-_CHECKPOINTS = "megatron.training.checkpointing"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _OUTERMOST = 50
 
@@ -31,20 +30,8 @@ class _Run:
 _run = _Run()
 
 
-@PATCHES.wrap(
-    f"{_CHECKPOINTS}.load_checkpoint",
-    reason="Survivors may have saved a later step than the last checkpoint.",
-    order=_OUTERMOST,
-)
-def load_rescued(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = bind(original, args, kwargs).arguments
-    if given["optimizer"] is None:
-        return original(*args, **kwargs)
-    model = ModelState(given["ddp_model"], given["optimizer"])
-    if not (found := resume.find(model)):
-        return original(*args, **kwargs)
-    resume.load(found, model, given["opt_param_scheduler"])
-    return found.progress["iteration"], found.progress["flops"]
+def is_on() -> bool:
+    return bool(settings.get().enable_high_availability)
 
 
 @PATCHES.wrap(
@@ -73,19 +60,16 @@ def _prune(rescuer: Rescuer) -> None:
         files.prune(settings.get().save, rescuer.guard.alarm)
 
 
-@PATCHES.wrap(
-    f"{_CHECKPOINTS}.save_checkpoint",
-    reason="A rank may die in the last save, too, which follows the training loop.",
-    order=_OUTERMOST,
-)
-def guarded_save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def guarding_save(iteration: int) -> Iterator[None]:
+    """A rank may die in the last save, too, which follows the training loop."""
     if not (rescuer := _run.rescuer):
-        return original(*args, **kwargs)
+        yield
+        return
     with rescuer.guard.watching():
-        result = original(*args, **kwargs)
-    rescuer.follows = bind(original, args, kwargs).arguments["iteration"]
+        yield
+    rescuer.follows = iteration
     _prune(rescuer)
-    return result
 
 
 @PATCHES.wrap(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.sharded import gathering, loss_scale, zero
 from mindspeed_ext.patching import PatchSet, bind
@@ -44,19 +45,19 @@ def already_main(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
 
 
+_BARE = "With `--skip-train` it leaves out FSDP, without which a model cannot load FSDP's format."
+
+
+@PATCHES.wrap("megatron.training.training.get_model", reason=_BARE)
 @PATCHES.wrap(
-    "megatron.training.checkpointing._get_checkpoint_format",
-    reason="It would go on to load another format into FSDP's shards, and fail obscurely.",
-    when=zero.is_on,
+    "megatron.training.models.dist_utils.unimodal_build_distributed_models",
+    reason=_BARE,
+    since="0.19",
 )
-def refuse_other_formats(original: Call, name: str, *args: Any, **kwargs: Any) -> str:
-    found: str = original(name, *args, **kwargs)
-    if found in ("torch", "torch_dist"):
-        raise ConfigError(
-            f"--zero-stage 2 loads only the fsdp_dtensor format, and {name} is in {found}. "
-            "Go on from it with --zero-stage 1."
-        )
-    return found
+def sharded_for_evaluation(original: Call, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    call.arguments["wrap_with_ddp"] |= settings.get().skip_train
+    return original(*call.args, **call.kwargs)
 
 
 _HALVED = "Checkpoints name weights through the wrapper that only half-precision models have."
