@@ -47,6 +47,11 @@ def torchrun(world_size: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
+def preloaded() -> list[str]:
+    """The modules of the process that ranks are forked from."""
+    return ["mindspeed_ext.megatron_adaptor", *PRELOAD, "mindspeed_ext.parity.preload"]
+
+
 def run_ranks(
     fn: Callable[..., T],
     world_size: int,
@@ -56,12 +61,11 @@ def run_ranks(
 ) -> list[T]:
     """Call `fn(*args)` on each rank of a new world, with the adaptor on; return the results.
 
-    Ranks are forked from one process that has imported Megatron, so only the first call is slow.
+    On a CPU, ranks are forked from one process that has imported Megatron, so only the first call
+    is slow. That import may start an accelerator's driver, which a fork cannot inherit.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["mindspeed_ext.megatron_adaptor", *PRELOAD, "mindspeed_ext.parity.preload"]
-    )
+    context.set_forkserver_preload(preloaded() if device.current().name == "cpu" else [])
     pipes = [context.Pipe(duplex=False) for _ in range(world_size)]
     with tempfile.TemporaryDirectory() as folder:
         shared = pickle.dumps((fn, args)), Path(folder, "store").as_uri(), dict(os.environ)

@@ -19,6 +19,19 @@ from mindspeed_ext.patches import release
 #: The oldest and the newest torch that the tests run on.
 TESTED_TORCH = ("2.7", "2.16")
 _SOURCE_CANN = "run `source set_env.sh` from the CANN installation"
+_FROM_MEGATRON = "it follows --distributed-timeout-minutes"
+#: The lowest and the highest value, and what to know when there is none.
+_NUMBERS = {
+    "HCCL_BUFFSIZE": (1, 2**31 - 1, "each communicator takes twice 200 MB"),
+    "HCCL_CONNECT_TIMEOUT": (120, 7200, _FROM_MEGATRON),
+    "HCCL_EXEC_TIMEOUT": (0, 2**31 - 1, _FROM_MEGATRON),
+    "TASK_QUEUE_ENABLE": (0, 2, "2 takes more of each launch off the main thread"),
+}
+_OPTIONS = {
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True lessens fragmentation",
+    "CPU_AFFINITY_CONF": "1 keeps each rank on cores of its own",
+    "HCCL_SOCKET_IFNAME": "on several nodes, it chooses the interface on which they meet",
+}
 
 
 def _version_file(package: str) -> dict[str, Any]:
@@ -154,8 +167,13 @@ def _npu_variables() -> Iterator[Finding]:
         yield Finding("warning", name, "not set, and CUDA_VISIBLE_DEVICES does not select NPUs")
     else:
         yield Finding("ok", name, os.environ.get(name, "not set"))
-    size = os.environ.get("HCCL_BUFFSIZE")
-    if size is None or (size.isdecimal() and int(size) > 0):
-        yield Finding("ok", "HCCL_BUFFSIZE", size or "not set")
-    else:
-        yield Finding("problem", "HCCL_BUFFSIZE", f"{size!r} is not a positive number of megabytes")
+    for name, (low, high, unset) in _NUMBERS.items():
+        value = os.environ.get(name)
+        if value is None or (value.isdecimal() and low <= int(value) <= high):
+            yield Finding("ok", name, value or f"not set; {unset}")
+        else:
+            yield Finding("problem", name, f"{value!r} is not a number from {low} to {high}")
+    for name, unset in _OPTIONS.items():
+        yield Finding("ok", name, os.environ.get(name, f"not set; {unset}"))
+    if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
+        yield Finding("warning", "ASCEND_LAUNCH_BLOCKING", "1; the host waits for every kernel")

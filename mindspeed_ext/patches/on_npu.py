@@ -1,4 +1,4 @@
-"""The places where Megatron takes any backend but NCCL to mean the CPU, or no device at all."""
+"""The places where Megatron counts on NCCL's name, or on what a fork inherits from CUDA."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,3 +32,17 @@ def straggler_device(original: Callable[..., Any], self: Any, *args: Any, **kwar
     original(self, *args, **kwargs)
     if self.dev is not None and _on_hccl():
         self.dev = torch.cuda.current_device()
+
+
+@PATCHES.wrap(
+    "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    ".FileSystemWriterAsync.preload_tensors",
+    reason="The checkpoint's writers are forked, and a fork does not inherit pinned memory.",
+    until="0.20",
+)
+def preload_unpinned(original: Callable[..., Any], write_buckets: Any, *_: Any, **__: Any) -> Any:
+    buckets = original(write_buckets, False)  # Only a blocking copy lands in ordinary memory.
+    for *_, (_, tensors) in buckets:
+        # Offloaded optimizer state was pinned already.
+        tensors[:] = [(item, x.clone() if x.is_pinned() else x) for item, x in tensors]
+    return buckets

@@ -1,11 +1,11 @@
 """The parts of `torch.cuda` that `transfer_to_npu` leaves on CUDA, or answers with None."""
 
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch_npu import npu
+from torch_npu import _C, npu
 
 from mindspeed_ext.patching import PatchSet
 
@@ -40,21 +40,28 @@ def device_capability(device: Any = None) -> tuple[int, int]:
 
 
 class _Properties:
+    """Asks the device only for what it can answer.
+
+    Megatron asks for a property of GPUs while it is imported. Asking starts NPU 0, on which every
+    rank would then hold a context.
+    """
+
     major, minor = _CAPABILITY
 
-    def __init__(self, own: Any) -> None:
-        self._own = own
+    def __init__(self, ask: Callable[[], Any]) -> None:
+        self._ask = ask
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
+        getattr(_C._NPUDeviceProperties, name)
+        return getattr(self._ask(), name)
 
     def __repr__(self) -> str:
-        return repr(self._own)
+        return repr(self._ask())
 
 
 @PATCHES.wrap("torch.cuda.get_device_properties", reason=_NO_CAPABILITY, aliases=False)
 def device_properties(original: Call, device: Any = None) -> _Properties:
-    return _Properties(original(device))
+    return _Properties(lambda: original(device))
 
 
 @PATCHES.replace("torch.cuda.device_memory_used", reason="It would ask NVIDIA's driver.")
@@ -83,6 +90,25 @@ def compile_eagerly(original: Call, model: Call | None = None, **options: Any) -
     return (lambda fn: fn) if model is None else model
 
 
-@PATCHES.wrap("torch.load", reason='`transfer_to_npu` turns "cuda" in a file name into "npu".')
+@PATCHES.wrap(
+    "torch.load",
+    reason='`transfer_to_npu` turns "cuda" in a positional file name into "npu", and torch_npu '
+    "2.7.1 maps only a file that is named by a string.",
+)
 def load(original: Call, f: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(Path(f) if isinstance(f, str) else f, *args, **kwargs)
+    by_name = dict(zip(("map_location", "pickle_module"), args, strict=False))
+    return original(f=os.fspath(f) if isinstance(f, os.PathLike) else f, **by_name, **kwargs)
+
+
+@PATCHES.wrap(
+    "torchdata.stateful_dataloader.stateful_dataloader._StatefulMultiProcessingDataLoaderIter"
+    ".__init__",
+    reason="torch_npu prepares for the fork of workers only in torch's own loader.",
+)
+def start_workers(original: Call, *args: Any, **kwargs: Any) -> None:
+    npu.synchronize()  # A child must not inherit launches that are still queued.
+    _C._npu_set_thread_affinity(-1, -1)  # Nor the few cores that CPU_AFFINITY_CONF gave it.
+    try:
+        original(*args, **kwargs)
+    finally:
+        _C._npu_reset_thread_affinity()
