@@ -90,6 +90,25 @@ def _route(tokens: Tensor, gains: Tensor, routing_map: Tensor) -> Tensor:
     return ops.unpermute(permuted * gains, order, len(tokens))
 
 
+def _route_top_2(tokens: Tensor, probs: Tensor, routing_map: Tensor) -> Tensor:
+    permuted, gains, order = ops.permute_top_k(tokens, probs, routing_map, 2)
+    return ops.unpermute(permuted * gains[:, None], order, len(tokens))
+
+
+def _accumulated(dtype: torch.dtype) -> Pairs:
+    """Weight gradients, added into one fp32 buffer: two experts', and a plain layer's."""
+    where, half = device.current().name, _SEQ // 2
+    x, grad = (torch.randn(_SEQ, width).to(dtype) for width in (_SIZE, 128))
+    start = torch.randn(3, 128, _SIZE)
+    totals, on_device = start.to(where, copy=True), (grad.to(where), x.to(where))
+    weights = [total.to(dtype, copy=True).requires_grad_() for total in totals[:2]]
+    out = ops.grouped_linear(on_device[1], weights, [half] * 2, grad_buffers=[totals[0], totals[2]])
+    out.backward(on_device[0])
+    ops.add_weight_gradient(totals[1], *on_device)
+    parts = slice(half), slice(None), slice(half, None)
+    return [(totals, start + torch.stack([grad[n].double().T @ x[n].double() for n in parts]))]
+
+
 def _grouped_linear(x: Tensor, *weights: Tensor, counts: list[int]) -> Tensor:
     return ops.grouped_linear(x, weights, counts)
 
@@ -162,6 +181,10 @@ def _cases() -> dict[str, Case]:
         "rope, interleaved": partial(rope, interleaved=True),
         "grouped_linear": partial(
             _compare, _grouped_linear, plain.grouped_linear, experts, counts=counts
+        ),
+        "weight gradients in fp32": _accumulated,
+        "permute_top_k": partial(
+            _compare, _route_top_2, plain.weighted, [routed[0], (_SEQ, 8)], routing_map=top_2
         ),
         "permute, unpermute": partial(_compare, _route, plain.route, routed, routing_map=top_2),
         "cross_entropy": partial(loss, target=torch.randint(_VOCAB, (_SEQ,))),

@@ -61,6 +61,11 @@ def route(tokens: Tensor, gains: Tensor, routing_map: Tensor) -> Tensor:
     return selection.T @ (selection @ tokens * gains)
 
 
+def weighted(tokens: Tensor, probs: Tensor, routing_map: Tensor) -> Tensor:
+    """Permute, multiply each row by its expert's probability, and unpermute."""
+    return tokens * (probs * routing_map).sum(1, keepdim=True)
+
+
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return logits.logsumexp(-1) - logits.gather(-1, target[..., None])[..., 0]
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.megatron_fixes import gradients, sharding
+from mindspeed_ext.patches.megatron_fixes import gradients, optimizer_step, sharding
 from mindspeed_ext.patching import PatchManager
 
 
@@ -12,5 +12,5 @@ class MegatronFixes(Feature):
     level = 0
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (gradients, sharding):
+        for module in (gradients, optimizer_step, sharding):
             module.PATCHES.register(patch_manager)

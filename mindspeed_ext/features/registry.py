@@ -11,6 +11,7 @@ from mindspeed_ext.features.compatibility import Compatibility
 from mindspeed_ext.features.context_parallel import ContextParallel
 from mindspeed_ext.features.dist_train import DistTrain
 from mindspeed_ext.features.expert_groups import ExpertGroups
+from mindspeed_ext.features.fewer_syncs import FewerSyncs
 from mindspeed_ext.features.flash_attention import FlashAttention
 from mindspeed_ext.features.frameworks import Frameworks
 from mindspeed_ext.features.fused_adamw import FusedAdamW
@@ -42,6 +43,7 @@ BUILT_IN: list[type[Feature]] = [
     FusedExperts,
     FusedLoss,
     FusedAdamW,
+    FewerSyncs,
     CpuTuning,
     ContextParallel,
     TensorParallel2D,

@@ -7,7 +7,6 @@ from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.parallel.layout import Layout
 from mindspeed_ext.parallel.schemes import GATHER, HYBRID, RING, ULYSSES
 
-_FP32 = 4
 _TWINS = {"nd1_dim1": "ag_x_sd_rcv_overlap", "nd1_dim2": "ag_y_sd_rcv_overlap"}
 Messages = Iterator[tuple[str, float]]
 
@@ -26,30 +25,25 @@ def _attention(layout: Layout, job: Job, tokens: int) -> Messages:
     by_layer = {HYBRID} if len(layout.cp_levels) == 2 else set()  # a config alone may ask for it
     for kind in layout.context.kinds | by_layer:
         degree = layout.context.degree(kind, size, layout.cp_levels)
-        keys, block = (tokens / layout.tensor.y * w for w in _key_widths(job, parts, degree))
+        keys = tokens / layout.tensor.y * _key_width(job, parts, degree)
         queries = tokens * job.query_width / layout.tp
-        mask_rows = tokens / layout.tensor.y * degree * job.reset_attention_mask
-        heads = max((queries + 2 * keys) * job.activation_bytes, mask_rows * job.seq_length)
-        hop = 2 * block * _FP32  # the gradients of keys and values, in one batch
+        heads = (queries + 2 * keys) * job.activation_bytes
+        hop = 2 * keys * job.activation_bytes  # keys and values, or their gradients
         ring = dict.fromkeys((twin, "cp_ring_intra", "cp_ring_intra_overlap"), hop)
         yield from {
             RING: ring | {whole: hop},
             ULYSSES: {whole: heads},
             HYBRID: ring | {"cp_ulysses": heads, "cp_ring": hop, "hcp": max(heads, hop)},
-            GATHER: {whole: block * size * _FP32},
+            GATHER: {whole: keys * size * job.activation_bytes},
         }[kind].items()
 
 
-def _key_widths(job: Job, parts: int, degree: int) -> tuple[float, float]:
-    """On one of `parts` ranks: of all heads, and of the larger half that goes round the ring.
-
-    Heads are repeated until `degree` ranks can share them.
-    """
+def _key_width(job: Job, parts: int, degree: int) -> float:
+    """On one of `parts` ranks. Heads are repeated until `degree` ranks can share them."""
     if not job.num_attention_heads:
-        return job.key_width / parts, job.key_width / parts
+        return job.key_width / parts
     head = job.query_width / job.num_attention_heads
-    each = lcm(ceil(job.key_width / head / parts), degree) // degree
-    return each * degree * head, ceil(each / 2) * degree * head
+    return lcm(ceil(job.key_width / head / parts), degree) * head
 
 
 def _matmuls(layout: Layout, job: Job, tokens: int) -> Messages:

@@ -17,11 +17,13 @@ from mindspeed_ext.ops import checks
 
 __all__ = [
     "adamw",
+    "add_weight_gradient",
     "attention",
     "attention_block",
     "cross_entropy",
     "grouped_linear",
     "permute",
+    "permute_top_k",
     "rms_norm",
     "rope",
     "swiglu",
@@ -134,10 +136,13 @@ def attention_block(
     )
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Divide by the root mean square of the last dimension and scale. Keeps the dtype of `x`."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, grad_buffer: Tensor | None = None) -> Tensor:
+    """Divide by the root mean square of the last dimension and scale. Keeps the dtype of `x`.
+
+    `grad_buffer` takes the weight's gradient, as in `grouped_linear`.
+    """
     checks.rms_norm(x, weight)
-    return _body(x).rms_norm(x, weight, eps)
+    return _body(x).rms_norm(x, weight, eps, grad_buffer)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -172,6 +177,12 @@ def grouped_linear(
     return _body(x).grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
 
 
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    """`total` [n, k] += the transpose of `grad` [m, n] times `x` [m, k]. `total` may be wider."""
+    checks.add_weight_gradient(total, grad, x)
+    _body(x).add_weight_gradient(total, grad, x)
+
+
 def permute(
     tokens: Tensor, routing_map: Tensor, num_out_tokens: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -182,6 +193,17 @@ def permute(
     """
     checks.permute(tokens, routing_map)
     return _body(tokens).permute(tokens, routing_map, num_out_tokens)
+
+
+def permute_top_k(
+    tokens: Tensor, probs: Tensor, routing_map: Tensor, top_k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`permute` for a map that gives every token `top_k` experts, which is not checked.
+
+    Returns the rows, the entry of `probs` [t, e] for each, and an order for `unpermute` alone.
+    """
+    checks.permute(tokens, routing_map)
+    return _body(tokens).permute_top_k(tokens, probs, routing_map, top_k)
 
 
 def unpermute(permuted: Tensor, order: Tensor, num_tokens: int) -> Tensor:

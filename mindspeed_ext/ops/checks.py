@@ -120,6 +120,18 @@ def grouped_linear(
         raise ConfigError(f"grouped_linear: the counts {list(counts)} do not split {len(x)} rows")
 
 
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    require(
+        grad.dim() == x.dim() == 2
+        and len(grad) == len(x)
+        and total.shape == (grad.shape[1], x.shape[1]),
+        "add_weight_gradient takes total [n, k], grad [m, n] and x [m, k]",
+        total=total,
+        grad=grad,
+        x=x,
+    )
+
+
 def permute(tokens: Tensor, routing_map: Tensor) -> None:
     require(
         tokens.dim() == routing_map.dim() == 2 and len(tokens) == len(routing_map),
@@ -130,7 +142,7 @@ def permute(tokens: Tensor, routing_map: Tensor) -> None:
 
 
 def unpermute(permuted: Tensor, order: Tensor) -> None:
-    fits = permuted.dim() == 2 and order.shape == permuted.shape[:1]
+    fits = permuted.dim() == 2 and order.numel() == len(permuted)
     require(fits, "unpermute takes rows [m, h] and an order [m]", permuted=permuted, order=order)
 
 

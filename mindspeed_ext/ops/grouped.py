@@ -1,4 +1,4 @@
-"""The autograd shell of `grouped_linear`. A body supplies the three matrix products."""
+"""Weight gradients that go into a buffer, and the autograd shell of `grouped_linear`."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -6,6 +6,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+
+def deliver(weight_grad: Tensor, weight: Tensor, grad_buffer: Tensor | None) -> Tensor:
+    """What autograd gets for `weight`: its gradient, or a placeholder once the buffer has it."""
+    if grad_buffer is None:
+        return weight_grad.to(weight.dtype)
+    grad_buffer.add_(weight_grad)
+    return torch.empty_like(weight)
 
 
 class GroupedKernels(Protocol):
@@ -23,9 +31,7 @@ class GroupedKernels(Protocol):
     def add_weight_grads(
         self, buffers: Sequence[Tensor], grad: Tensor, x: Tensor, counts: Sequence[int]
     ) -> None:
-        """Add the weight gradients into `buffers`. Subclasses inherit this form."""
-        for buffer, weight_grad in zip(buffers, self.weight_grads(grad, x, counts), strict=True):
-            buffer.add_(weight_grad)
+        """Add the weight gradients into `buffers`."""
 
 
 class GroupedLinear(torch.autograd.Function):

@@ -7,6 +7,8 @@ from torch import Tensor
 
 #: The log of the sum of weights for a query that sees no key. Finite, so that differences are too.
 BLIND = -1e30
+#: The most packed sequences in one call of an NPU's kernel.
+MAX_PACKED_SEQUENCES = 1024
 
 
 class Band(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.ops.portable.products import add_product
+from mindspeed_ext import ops
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet
 
@@ -44,7 +44,7 @@ if not usable("triton"):
 
 def add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:
     """total += grads^T inputs, over all leading dimensions."""
-    add_product(total, grads.flatten(0, -2).t(), inputs.flatten(0, -2))
+    ops.add_weight_gradient(total, grads.flatten(0, -2), inputs.flatten(0, -2))
 
 
 if not usable("fused_weight_gradient_mlp_cuda"):

@@ -15,6 +15,7 @@ class _Gain:
     weight: torch.nn.Parameter
     zero_centered = False
     returns_residual = False
+    gradient_accumulation_fusion = False
 
     def gain(self) -> torch.Tensor:
         """What the normalised input is multiplied by."""
@@ -52,6 +53,7 @@ def build_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         vars(norm.weight)["is_rmsnorm_weight"] = True
     else:
         return original(*args, **kwargs)
+    norm.gradient_accumulation_fusion = config.gradient_accumulation_fusion
     if config.layernorm_zero_centered_gamma:
         norm.zero_centered = True
         torch.nn.init.zeros_(norm.weight)

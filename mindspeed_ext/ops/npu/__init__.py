@@ -1,22 +1,26 @@
 """The fused operators on an Ascend NPU, as calls to the operators that torch_npu registers.
 
 An input outside an operator's documented limits goes to the portable body, on the same device.
+Nothing here waits for the device.
 """
 
-from mindspeed_ext.ops.npu.experts import grouped_linear, permute, unpermute
 from mindspeed_ext.ops.npu.flash import attention
 from mindspeed_ext.ops.npu.flash_block import attention_block
 from mindspeed_ext.ops.npu.loss import cross_entropy
-from mindspeed_ext.ops.npu.optimizer import adamw
+from mindspeed_ext.ops.npu.permutation import permute_top_k, unpermute
 from mindspeed_ext.ops.npu.pointwise import rms_norm, rope, swiglu
+from mindspeed_ext.ops.npu.products import add_weight_gradient, grouped_linear
+from mindspeed_ext.ops.portable import adamw, permute
 
 __all__ = [
     "adamw",
+    "add_weight_gradient",
     "attention",
     "attention_block",
     "cross_entropy",
     "grouped_linear",
     "permute",
+    "permute_top_k",
     "rms_norm",
     "rope",
     "swiglu",

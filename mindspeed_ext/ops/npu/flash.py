@@ -1,6 +1,7 @@
 """Attention through `npu_fusion_attention`."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext.ops import portable
-from mindspeed_ext.ops.masks import Band, hidden_mask
+from mindspeed_ext.ops.masks import MAX_PACKED_SEQUENCES, Band, hidden_mask
+from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.npu.limits import fusable
 
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 768
 _MAX_TOKENS = 2**20
-_MAX_PACKED_SEQUENCES = 1024
 _UNBOUNDED = 2**31 - 1
 _FULL_MASK, _CAUSAL, _BAND = 1, 3, 4  # sparse modes; the last two align at the bottom right
 
@@ -73,9 +74,7 @@ def bands_of(
 
 def packable(bands: list[Band]) -> bool:
     """The packed layout does not allow a query that sees no key."""
-    return len(bands) <= _MAX_PACKED_SEQUENCES and all(
-        band.sq and band.skv and band.high >= 0 for band in bands
-    )
+    return all(band.sq and band.skv and band.high >= 0 for band in bands)
 
 
 def masking(
@@ -103,6 +102,29 @@ def masking(
     return options, blind.permute(2, 0, 1, 3)
 
 
+def _in_two_calls(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *bounds: list[int],
+) -> Tensor:
+    middle = len(bounds[0]) // 2
+    outs = []
+    for q, kv in ([b[: middle + 1] for b in bounds], [b[middle:] for b in bounds]):
+        inputs = query[q[0] : q[-1]], key[kv[0] : kv[-1]], value[kv[0] : kv[-1]]
+        from_zero = [n - q[0] for n in q], [n - kv[0] for n in kv]
+        outs.append(attend(*inputs, cu_seqlens_q=from_zero[0], cu_seqlens_kv=from_zero[1]))
+    return torch.cat(outs)
+
+
+@once_per_tensor
+def _masking_of(mask: Tensor, band: Band) -> tuple[dict[str, Any], Tensor | None]:
+    """The operator keeps its full-size mask for the backward pass, so all layers share one."""
+    with torch.inference_mode(False):
+        return masking([band], False, False, None, mask, mask.device)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -119,6 +141,9 @@ def attention(
     packed = cu_seqlens_q is not None
     bounds = (cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)])
     bands = bands_of(*bounds, causal, window)
+    if len(bands) > MAX_PACKED_SEQUENCES:
+        attend = partial(attention, scale=scale, causal=causal, window=window, dropout_p=dropout_p)
+        return _in_two_calls(attend, query, key, value, *bounds)
     if not fits(query, key, value) or (packed and not packable(bands)):
         return portable.attention(
             query,
@@ -132,6 +157,9 @@ def attention(
             cu_seqlens_kv=cu_seqlens_kv,
             dropout_p=dropout_p,
         )
-    options, blind = masking(bands, packed, causal, window, mask, query.device)
+    if mask is None:
+        options, blind = masking(bands, packed, causal, window, None, query.device)
+    else:
+        options, blind = _masking_of(mask, bands[0])
     out = _fused(query, key, value, scale=scale, keep_prob=1 - dropout_p, **options)
     return out if blind is None else out.masked_fill(blind, 0)

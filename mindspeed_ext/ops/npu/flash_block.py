@@ -1,7 +1,7 @@
 """Attention to a part of the keys, through `npu_fusion_attention` and its softmax statistics."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext.ops import portable
-from mindspeed_ext.ops.masks import BLIND, Band
+from mindspeed_ext.ops.masks import BLIND, MAX_PACKED_SEQUENCES, Band
 from mindspeed_ext.ops.npu.flash import bands_of, fits, masking, packable
+from mindspeed_ext.ops.transfer import upload
 
 _REPEATS = 8  # The operator repeats each statistic along a last dimension of this size.
 
@@ -21,24 +22,31 @@ def _operand(x: Tensor, size: int, packed: bool) -> Tensor:
     return (x.squeeze(1) if packed else x.flatten(2)).contiguous()
 
 
+@lru_cache(maxsize=64)
+def _head_major(
+    lengths: tuple[int, ...], heads: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Packed statistics are stored by sequence, then by head. Indices into that order, and back."""
+    by_token = torch.arange(sum(lengths) * heads, device="cpu").view(-1, heads)
+    stored = torch.cat([sequence.T.flatten() for sequence in by_token.split(lengths)])
+    places = torch.empty_like(stored).scatter_(0, stored, by_token.flatten())
+    return upload(stored, device), upload(places, device)
+
+
 def _by_token(statistic: Tensor, bands: list[Band], heads: int) -> Tensor:
-    """One of the operator's statistics as [s, b, n, 1]. Each sequence's is stored head by head."""
+    """One of the operator's statistics, without its repeats, as [s, b, n, 1]."""
     if len(bands) == 1:
-        return statistic[..., :1].permute(2, 0, 1, 3)
-    sequences = statistic[..., 0].flatten().split([band.sq * heads for band in bands])
-    return torch.cat([part.view(heads, -1).T for part in sequences])[:, None, :, None]
+        return statistic.permute(2, 0, 1, 3)
+    _, places = _head_major(tuple(band.sq for band in bands), heads, statistic.device)
+    return statistic.flatten().index_select(0, places).view(-1, 1, heads, 1)
 
 
 def _by_head(x: Tensor, bands: list[Band]) -> Tensor:
-    """The inverse of `_by_token`."""
+    """The inverse of `_by_token`, with the repeats."""
     if len(bands) == 1:
         return x.permute(1, 2, 0, 3).repeat(1, 1, 1, _REPEATS)
-    sequences = x[:, 0, :, 0].split([band.sq for band in bands])
-    return (
-        torch.cat([part.T.flatten() for part in sequences])
-        .view(len(x), -1, 1)
-        .repeat(1, 1, _REPEATS)
-    )
+    stored, _ = _head_major(tuple(band.sq for band in bands), x.shape[2], x.device)
+    return x.flatten().index_select(0, stored).view(len(x), -1, 1).repeat(1, 1, _REPEATS)
 
 
 def attention_block(
@@ -54,7 +62,8 @@ def attention_block(
 ) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
     bands = bands_of(*bounds, False, window)
     packed = len(bands) > 1
-    if not fits(query, key, value) or (packed and not packable(bands)):
+    unpackable = packed and not (packable(bands) and len(bands) <= MAX_PACKED_SEQUENCES)
+    if unpackable or not fits(query, key, value):
         return portable.attention_block(
             query,
             key,
@@ -79,7 +88,7 @@ def attention_block(
         *(_operand(x, size, packed) for x in (query, key, value)), scale=scale, **common, **hidden
     )
     out = out.view(query.shape)[..., : value.shape[3]]
-    log_total = _by_token(peak, bands, heads) + _by_token(total, bands, heads).log()
+    log_total = _by_token(total[..., :1].log().add_(peak[..., :1]), bands, heads)
     if blind is not None:
         out, log_total = out.masked_fill(blind, 0), log_total.masked_fill(blind, BLIND)
     replay = dict(zip(("seed", "offset", "numels"), random, strict=True))

@@ -1,4 +1,4 @@
-"""Attention: our blockwise form on a CPU, PyTorch's fused kernels elsewhere."""
+"""Attention: PyTorch's fused kernels on CUDA, our blockwise form elsewhere."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +34,7 @@ def attention(
         query, key, value = query[:, None], key[:, None], value[:, None]
     bounds = cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)]
     segments = _segments(*bounds, causal, window)
-    form = BlockwiseAttention.apply if query.is_cpu else kernel_attention
+    form = kernel_attention if query.is_cuda else BlockwiseAttention.apply
     out = form(query, key, value, segments, mask, scale, dropout_p)
     return out.squeeze(1) if packed else out
 

@@ -1,10 +1,14 @@
-"""AdamW through torch's fused kernel, which passes over each tensor once."""
+"""AdamW through torch's fused kernel, which every device has."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from mindspeed_ext.ops import flat
 
 
 @torch.no_grad()
@@ -14,35 +18,27 @@ def adamw(
     exp_avgs: Sequence[Tensor],
     exp_avg_sqs: Sequence[Tensor],
     steps: Sequence[Tensor],
-    *,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
+    **hyper: float,
 ) -> None:
+    """Neighbours in memory take one kernel, since an NPU launches one for each tensor."""
     torch._foreach_add_(list(steps), 1)
-    rows = list(zip(params, grads, exp_avgs, exp_avg_sqs, steps, strict=True))
-    for device, dtype in {(param.device, param.dtype) for param in params}:
-        alike = [row for row in rows if (row[0].device, row[0].dtype) == (device, dtype)]
-        *columns, counters = zip(*alike, strict=True)
-        # The kernel walks raw memory, so a tensor with other strides goes through a copy.
-        dense = [[tensor.contiguous() for tensor in column] for column in columns]
-        torch._fused_adamw_(
-            dense[0],
-            dense[1],
-            dense[2],
-            dense[3],
-            [],
-            torch.stack(counters).to(device, torch.float32).unbind(),
-            lr=lr,
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=weight_decay,
-            eps=eps,
-            amsgrad=False,
-            maximize=False,
-        )
-        for tensor, updated in zip(chain(*columns), chain(*dense), strict=True):
-            if updated is not tensor:
-                tensor.copy_(updated)
+    counts = torch.stack(list(steps)).tolist()
+    calls = defaultdict(list)
+    for run in flat.runs(params, exp_avgs, exp_avg_sqs, keys=counts):
+        first = params[run[0]]
+        row = [flat.take(column, run) for column in (params, grads, exp_avgs, exp_avg_sqs)]
+        calls[first.device, first.dtype, counts[run[0]]].append(row)
+    for (device, _, count), rows in calls.items():
+        _update(list(zip(*rows, strict=True)), torch.full((), count, device=device).float(), hyper)
+
+
+def _update(columns: list[tuple[Tensor, ...]], step: Tensor, hyper: dict[str, Any]) -> None:
+    # The kernel walks raw memory, so a tensor with other strides goes through a copy.
+    params, grads, means, squares = dense = [[x.contiguous() for x in xs] for xs in columns]
+    steps = [step] * len(params)
+    torch._fused_adamw_(
+        params, grads, means, squares, [], steps, amsgrad=False, maximize=False, **hyper
+    )
+    for tensor, updated in zip(chain(*columns), chain(*dense), strict=True):
+        if updated is not tensor:
+            tensor.copy_(updated)

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_ext.ops.grouped import deliver
 from mindspeed_ext.ops.portable.precision import wide_dtype
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, buffer: Tensor | None) -> Tensor:
+        ctx.grad_buffer = buffer
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide_dtype(x))
         inverse_rms = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse_rms)
@@ -24,25 +26,25 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight, inverse_rms = ctx.saved_tensors
         unit = x * inverse_rms
         buffer = grad * unit
-        weight_grad = buffer.reshape(-1, len(weight)).sum(0).to(weight.dtype)
+        weight_grad = deliver(buffer.reshape(-1, len(weight)).sum(0), weight, ctx.grad_buffer)
         along_unit = buffer.mul_(weight).mean(-1, keepdim=True)
         x_grad = torch.mul(grad, weight.to(unit.dtype), out=buffer)
         x_grad.addcmul_(unit, along_unit, value=-1).mul_(inverse_rms)
-        return x_grad.to(x.dtype), weight_grad, None
+        return x_grad.to(x.dtype), weight_grad, None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if (
-        x.is_cuda
-        and x.dtype == weight.dtype
-        and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
-    ):
-        return F.rms_norm(x, weight.shape, weight, eps)
-    return _RMSNorm.apply(x, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, grad_buffer: Tensor | None) -> Tensor:
+    fused = x.device.type == "cuda" and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+    if not (fused and x.dtype == weight.dtype):
+        return _RMSNorm.apply(x, weight, eps, grad_buffer)
+    gain = weight.view_as(weight)
+    if grad_buffer is not None and gain.requires_grad:
+        gain.register_hook(lambda grad: deliver(grad, weight, grad_buffer))
+    return F.rms_norm(x, weight.shape, gain, eps)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Which tokens a rank holds: of each document cut into 2 x size chunks, one from either end."""
 
+from bisect import bisect_left, bisect_right
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -23,9 +24,11 @@ class Run(NamedTuple):
 class Documents(NamedTuple):
     """The whole sequence, before it is cut. One that is not packed is a single document."""
 
-    #: The tokens of each document with its padding, and without.
+    #: The tokens of each stretch that is cut by itself, with its padding and without.
     slots: tuple[int, ...]
     lengths: tuple[int, ...]
+    #: Further places in the sequence where a document begins. They do not change how it is cut.
+    starts: tuple[int, ...] = ()
 
     @classmethod
     def single(cls, tokens: int) -> "Documents":
@@ -54,12 +57,16 @@ class Documents(NamedTuple):
 
     def runs(self, rank: int, size: int) -> list[list[Run]]:
         """For each document, the real tokens that `rank` holds. They are adjacent in its tensor."""
-        held, starts = [], accumulate(self.slots, initial=0)
-        for start, slot, length in zip(starts, self.slots, self.lengths, strict=False):
-            chunk = slot // (2 * size)
-            chunks = enumerate((rank * chunk, slot - (rank + 1) * chunk))
-            runs = [Run(start // size + n * chunk, at, min(chunk, length - at)) for n, at in chunks]
-            held.append([run for run in runs if run.length > 0])
+        held, offsets = [], accumulate(self.slots, initial=0)
+        for offset, slot, length in zip(offsets, self.slots, self.lengths, strict=False):
+            chunk, row = slot // (2 * size), offset // size
+            chunks = (row, rank * chunk), (row + chunk, slot - (rank + 1) * chunk)
+            inner = slice(
+                bisect_right(self.starts, offset), bisect_left(self.starts, offset + length)
+            )
+            for start, end in pairwise([0, *(at - offset for at in self.starts[inner]), length]):
+                spans = [(r - at, max(at, start), min(at + chunk, end)) for r, at in chunks]
+                held.append([Run(shift + a, a - start, b - a) for shift, a, b in spans if a < b])
         return held
 
 

@@ -1,10 +1,7 @@
 """Attention to keys that pass by, merged by their softmax statistics."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +15,12 @@ from mindspeed_ext.parallel.attention.routes import Block, route
 from mindspeed_ext.parallel.attention.tiles import Tile, Window, tiles
 from mindspeed_ext.parallel.groups import ContextGroups
 
-#: For each rank's block, the kernel's calls: their rows, columns and function for the gradients.
-Calls = list[list[tuple[slice | Tensor, slice | Tensor, Callable[..., tuple[Tensor, ...]]]]]
+
+class Zeros(NamedTuple):
+    """A sum that has no terms yet."""
+
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tenso
 def _whole(query: Tensor, key: Tensor, value: Tensor, problem: Problem, tile: Tile) -> Tensor:
     """A ring of one merges nothing, so it can use kernels that keep their statistics private."""
     rows, columns = tile.queries.index, tile.keys.index
-    inputs = query[rows], key[columns], value[columns]
+    inputs = _take(query, rows), _take(key, columns), _take(value, columns)
     if tile.queries.cu_seqlens:
         part = ops.attention(*(x[:, 0] for x in inputs), **problem.options(tile, 0))[:, None]
     else:
@@ -77,58 +78,47 @@ def _whole(query: Tensor, key: Tensor, value: Tensor, problem: Problem, tile: Ti
     return out
 
 
-def _add(total: Tensor, index: slice | Tensor, part: Tensor) -> None:
+def _take(x: Tensor, index: slice | Tensor) -> Tensor:
+    return x[index] if isinstance(index, slice) else x.index_select(0, index)
+
+
+def _add(total: Tensor | None, index: slice | Tensor, part: Tensor, zeros: Zeros) -> Tensor:
+    """`total`, with `part` added to some of its rows. None is zeros, which `part` may replace."""
+    if total is None and len(part) == zeros.shape[0]:
+        return part.to(zeros.dtype)
+    if total is None:
+        total = part.new_zeros(zeros.shape, dtype=zeros.dtype)
     if isinstance(index, slice):
         total[index].add_(part)
-    else:
-        total.index_add_(0, index, part.to(total.dtype))
+        return total
+    return total.index_add_(0, index, part.to(total.dtype))
 
 
-def _zeros(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape, dtype=wide_dtype(like))
+class _Merged:
+    """The attention of this rank's queries to the keys so far, and the log of its weights' sum."""
 
+    def __init__(self, query: Tensor, value: Tensor) -> None:
+        self.shape = (*query.shape[:3], value.shape[3])
+        self._like = query
+        self._parts: tuple[Tensor, Tensor] | None = None
 
-def _halves(query: Tensor, key: Tensor) -> list[tuple[slice, slice]]:
-    """The query heads and key heads that go round together. Halves halve all that is in flight."""
-    heads, sharing = key.shape[2], query.shape[2] // key.shape[2]
-    bounds = pairwise(sorted({0, heads // 2, heads}))
-    return [(slice(a * sharing, b * sharing), slice(a, b)) for a, b in bounds]
+    def result(self) -> tuple[Tensor, Tensor]:
+        if self._parts is None:
+            out = self._like.new_zeros(self.shape, dtype=wide_dtype(self._like))
+            self._parts = out, torch.full_like(out[..., :1], BLIND)
+        return self._parts
 
-
-def _heads(heads: slice, *tensors: Tensor) -> list[Tensor]:
-    return [x[:, :, heads] for x in tensors]
-
-
-def _merge(problem: Problem, block: Block, query: Tensor, out: Tensor, log_total: Tensor) -> Calls:
-    """Merges into `out` and `log_total` what `query` sees of every rank's block."""
-    calls: Calls = [[] for _ in problem.groups.ring.ranks]
-    for source, theirs in route(problem.groups).blocks(block):
-        for tile in problem.tiles(source, query.device):
-            rows, columns = tile.queries.index, tile.keys.index
-            part, log_part, gradients = ops.attention_block(
-                query[rows], *(x[columns] for x in theirs), **problem.options(tile, source)
-            )
-            so_far = log_total[rows]
-            out[rows] = out[rows].lerp_(part.to(out.dtype), (log_part - so_far).sigmoid_())
-            log_total[rows] = torch.logaddexp(so_far, log_part)
-            calls[source].append((rows, columns, gradients))
-    return calls
-
-
-def _share(calls: Calls, by_query: Sequence[Tensor], source: int, block: Block) -> Block:
-    """Adds to the queries' gradient, and returns our share of the block's."""
-    d_query, query, *merged = by_query
-    parts = []
-    for rows, columns, gradients in calls[source]:
-        inputs = query[rows], *(x[columns] for x in block)
-        d_rows, *d_columns = gradients(*inputs, *(x[rows] for x in merged))
-        _add(d_query, rows, d_rows)
-        parts.append((columns, d_columns))
-    d_block = [_zeros(x) for x in block]  # Only now, when the kernel has freed its memory.
-    for columns, d_columns in parts:
-        for total, part in zip(d_block, d_columns, strict=True):
-            _add(total, columns, part)
-    return d_block
+    def add(self, rows: slice | Tensor, part: Tensor, log_part: Tensor) -> None:
+        part = part.to(wide_dtype(part))
+        if self._parts is None and len(part) == self.shape[0]:
+            self._parts = part, log_part
+            return
+        out, log_total = (_take(x, rows) for x in self.result())
+        out.lerp_(part, (log_part - log_total).sigmoid_())
+        torch.logaddexp(log_total, log_part, out=log_total)
+        if not isinstance(rows, slice):
+            for whole, taken in zip(self.result(), (out, log_total), strict=True):
+                whole.index_copy_(0, rows, taken)
 
 
 class _RingAttention(torch.autograd.Function):
@@ -138,14 +128,17 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tensor:
         # A view would keep alive the whole tensor that it was split from.
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        out = query.new_zeros(*query.shape[:3], value.shape[3], dtype=wide_dtype(query))
-        log_total = torch.full_like(out[..., :1], BLIND)
-        ctx.route = route(problem.groups)
-        ctx.calls = [
-            _merge(problem, _heads(of_key, key, value), *_heads(of_query, query, out, log_total))
-            for of_query, of_key in _halves(query, key)
-        ]
-        out = out.to(query.dtype)
+        merged = _Merged(query, value)
+        ctx.route, ctx.calls = route(problem.groups), [[] for _ in problem.groups.ring.ranks]
+        for source, block in ctx.route.blocks((key, value)):
+            for tile in problem.tiles(source, query.device):
+                rows, columns = tile.queries.index, tile.keys.index
+                inputs = _take(query, rows), *(_take(x, columns) for x in block)
+                *part, gradients = ops.attention_block(*inputs, **problem.options(tile, source))
+                merged.add(rows, *part)
+                ctx.calls[source].append((rows, columns, gradients))
+        out, log_total = merged.result()
+        out = out.to(query.dtype).contiguous()
         ctx.save_for_backward(query, key, value, out, log_total)
         return out
 
@@ -153,10 +146,29 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *merged = ctx.saved_tensors
-        d_query, halves = _zeros(query), []
-        for (of_query, of_key), calls in zip(_halves(query, key), ctx.calls, strict=True):
-            share = partial(_share, calls, _heads(of_query, d_query, query, *merged, grad))
-            d_own = ctx.route.sum_home(_heads(of_key, key, value), share)
-            halves.append([x.to(query.dtype) for x in d_own])
-        d_key, d_value = (torch.cat(parts, 2) for parts in zip(*halves, strict=True))
-        return d_query.to(query.dtype), d_key, d_value, None
+        # A sum of two is rounded only once anyway.
+        wide = sum(map(len, ctx.calls)) > 2
+        like_query = Zeros(query.shape, wide_dtype(query) if wide else query.dtype)
+        d_query = None
+
+        def share(source: int, block: Block) -> Block:
+            """Adds to the queries' gradient, and returns our share of the block's."""
+            nonlocal d_query
+            d_block: list[Tensor | None] = [None, None]
+            for rows, columns, gradients in ctx.calls[source]:
+                inputs = _take(query, rows), *(_take(x, columns) for x in block)
+                d_rows, *d_columns = gradients(*inputs, *(_take(x, rows) for x in (*merged, grad)))
+                d_query = _add(d_query, rows, d_rows, like_query)
+                for n, x in enumerate(block):
+                    d_block[n] = _add(d_block[n], columns, d_columns[n], Zeros(x.shape, x.dtype))
+            return [
+                torch.zeros_like(x) if d is None else d for x, d in zip(block, d_block, strict=True)
+            ]
+
+        d_key, d_value = ctx.route.sum_home((key, value), share)
+        return (
+            torch.zeros_like(query) if d_query is None else d_query.to(query.dtype),
+            d_key,
+            d_value,
+            None,
+        )

@@ -107,7 +107,7 @@ class Gather:
 
     def sum_home(self, block: Block, share: Share) -> Block:
         shares = {source: share(source, theirs) for source, theirs in self.blocks(block)}
-        own = shares[self.ring.index]
+        own = [x.contiguous() for x in shares[self.ring.index]]
         for total, *parts in zip(own, *(shares[rank] for rank in sorted(shares)), strict=True):
             dist.reduce_scatter_tensor(total, torch.cat(parts), group=self.ring.group)
         return own

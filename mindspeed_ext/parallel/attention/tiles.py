@@ -6,9 +6,12 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mindspeed_ext.ops.masks import MAX_PACKED_SEQUENCES
+from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.parallel.attention.documents import Documents, Run
 
 #: How far a query sees to the left and to the right; -1 is no bound.
@@ -26,8 +29,9 @@ class Rows:
     def index(self) -> slice | Tensor:
         if all(one.stop == other.start for one, other in pairwise(self.spans)):
             return slice(self.spans[0].start, self.spans[-1].stop)
-        with torch.inference_mode(False):
-            return torch.cat([torch.arange(s.start, s.stop) for s in self.spans]).to(self._device)
+        return upload(
+            np.concatenate([np.arange(s.start, s.stop) for s in self.spans]), self._device
+        )
 
     @property
     def cu_seqlens(self) -> list[int] | None:
@@ -53,7 +57,7 @@ def tiles(
 ) -> list[Tile]:
     """For the queries of `rank` and the keys of `source`. No tile has a row or column all hidden.
 
-    Without a sliding window there is at most one tile, however many documents there are.
+    Without a sliding window there is one tile for each thousand documents.
     """
     calls: dict[tuple[int, Window], list[tuple[range, range]]] = defaultdict(list)
     for queries, keys in zip(
@@ -63,10 +67,12 @@ def tiles(
             for number, (rows, columns, reach) in enumerate(_parts(queries, keys, window, size)):
                 if rows and columns:
                     calls[number, reach].append((rows, columns))
-    return [
-        Tile(Rows([q for q, _ in spans], device), Rows([k for _, k in spans], device), reach)
-        for (_, reach), spans in calls.items()
-    ]
+    found = []
+    for (_, reach), spans in calls.items():
+        for first in range(0, len(spans), MAX_PACKED_SEQUENCES):
+            of_queries, of_keys = zip(*spans[first : first + MAX_PACKED_SEQUENCES], strict=True)
+            found.append(Tile(Rows(list(of_queries), device), Rows(list(of_keys), device), reach))
+    return found
 
 
 def _parts(

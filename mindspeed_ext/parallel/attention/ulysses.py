@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.parallel.attention.documents import Documents, positions
 from mindspeed_ext.parallel.groups import ContextGroups
 
@@ -24,7 +25,7 @@ def _orders(
 ) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
         order = positions(slots, traders, size).argsort()
-        return order.to(device), order.argsort().to(device)
+        return upload(order, device), upload(order.argsort(), device)
 
 
 def orders(

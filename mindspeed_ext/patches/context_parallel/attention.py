@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
 from mindspeed_ext.parallel.groups import ContextGroups
 from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.fused import attention as fused
-from mindspeed_ext.patches.fused.memo import once_per_tensor
 from mindspeed_ext.patches.fused.packing import on_host
 from mindspeed_ext.patches.groups import extra, state
 from mindspeed_ext.patches.windows import ATTENTION, build_with

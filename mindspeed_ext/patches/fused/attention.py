@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.fused.memo import once_per_tensor
+from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.patches.fused.packing import attend_packed
 from mindspeed_ext.patches.windows import ATTENTION
 from mindspeed_ext.patching import PatchSet, bind

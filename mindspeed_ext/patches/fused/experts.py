@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext import ops
-from mindspeed_ext.patches.fused import mlp
+from mindspeed_ext.patches.fused import main_grads, mlp
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -47,8 +47,7 @@ def _is_plain(expert: Any, x: Tensor) -> bool:
         or mlp.has_variant(config)
         or (config.bias_activation_fusion and not mlp.is_swiglu(expert))
         or torch.is_autocast_enabled(x.device.type)
-        or type(expert.linear_fc1.weight) is not torch.nn.Parameter
-        or hasattr(expert.linear_fc1.weight, "__fsdp_param__")
+        or not main_grads.is_plain(expert.linear_fc1.weight)
     )
 
 
@@ -58,23 +57,14 @@ def _grouped(layers: list[Any], counts: list[int], x: Tensor) -> tuple[Tensor, T
         for hook in layer._forward_pre_hooks.values():
             hook(layer, (x,))  # With --overlap-param-gather, this waits for the parameters.
     weights = [layer.weight for layer in layers]
-    accumulates = layers[0].gradient_accumulation_fusion and all(
-        weight.requires_grad and hasattr(weight, "grad_added_to_main_grad") for weight in weights
-    )
-    buffers = [weight.main_grad for weight in weights] if accumulates else None
+    buffers = main_grads.of(weights) if layers[0].gradient_accumulation_fusion else None
     out = ops.grouped_linear(x, weights, counts, grad_buffers=buffers)
-    if accumulates and out.requires_grad:
-        out.register_hook(partial(_mark_accumulated, weights))
+    if buffers:
+        main_grads.mark_when_filled(weights, out)
     if layers[0].bias is None:
         return out, None
     biases = [layer.bias.expand(count, -1) for layer, count in zip(layers, counts, strict=True)]
     return out, torch.cat(biases)
-
-
-def _mark_accumulated(weights: list[Any], grad: Tensor) -> None:
-    """Tell Megatron's data-parallel hooks that the weights' `.grad` is a placeholder."""
-    for weight in weights:
-        weight.grad_added_to_main_grad = True
 
 
 @PATCHES.wrap(

@@ -1,6 +1,7 @@
 """The step of torch's Adam and AdamW through `ops.adamw`, when Megatron takes it.
 
-Torch still creates and owns the state, so `state_dict` and checkpoints do not change.
+Torch still creates and owns the state, so `state_dict` and checkpoints do not change. Only its
+place in memory does: it follows the gradients' buffer, so that neighbours are updated together.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from mindspeed_ext import ops
+from mindspeed_ext.ops import flat
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -45,5 +47,7 @@ def adam(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     ):
         return original(*args, **kwargs)
     tensors = [given[n] for n in ("params", "grads", "exp_avgs", "exp_avg_sqs", "state_steps")]
+    params, grads, exp_avgs, exp_avg_sqs, _ = tensors
+    flat.lay_out_like(grads, (params, exp_avgs, exp_avg_sqs))
     rates: Any = {n: float(given[n]) for n in ("lr", "beta1", "beta2", "eps", "weight_decay")}
     return ops.adamw(*tensors, **rates)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.fused.memo import once_per_tensor
+from mindspeed_ext.ops.memo import once_per_tensor
 
 
 @once_per_tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext import ops
-from mindspeed_ext.patches.fused.memo import once_per_tensor
+from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

@@ -1,0 +1,49 @@
+"""Work that the optimizer's step does twice, or without being asked."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+_CHAINED = "megatron.core.optimizer.optimizer.ChainedOptimizer"
+_TWICE = "With expert parallelism, each of the two optimizers gathers the parameters of both."
+#: During a chained step, the model chunks whose parameters are to be gathered at its end.
+_to_gather: ContextVar[dict[Any, Callable[..., None]] | None] = ContextVar("gather", default=None)
+
+
+@PATCHES.wrap(f"{_CHAINED}.step_with_ready_grads", reason=_TWICE, until="0.18")
+def gather_once(original: Callable[..., bool], optimizer: Any) -> bool:
+    if len(optimizer.chained_optimizers) < 2:
+        return original(optimizer)
+    chunks: dict[Any, Callable[..., None]] = {}
+    token = _to_gather.set(chunks)
+    try:
+        success = original(optimizer)
+    finally:
+        _to_gather.reset(token)
+    for chunk, gather in chunks.items():
+        gather(chunk)
+    return success
+
+
+@PATCHES.wrap(
+    "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.start_param_sync",
+    reason=_TWICE,
+    until="0.18",
+)
+def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs: Any) -> None:
+    chunks = _to_gather.get()
+    if chunks is None or args or kwargs:
+        return original(chunk, *args, **kwargs)
+    chunks[chunk] = original
+
+
+@PATCHES.wrap(
+    f"{_CHAINED}.count_zeros",
+    reason="It counts the gradients' zeros without `--log-num-zeros-in-grad`.",
+    until="0.13",
+)
+def count_if_asked(original: Callable[..., Any], optimizer: Any) -> Any:
+    return original(optimizer) if optimizer.config.log_num_zeros_in_grad else None
