@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mindspeed_ext.patches import release
-from tests import npu_wheel
+from tests.npu_emulator import host, testing
 
 COMMAND = ["-m", "mindspeed_ext", "doctor"]
 
@@ -38,7 +38,7 @@ wrapt.when_imported("mindspeed_ext.megatron_adaptor")(lambda module: os.abort())
 
 def doctor(*flags, **variables):
     command, env = [sys.executable, *COMMAND, *flags], os.environ | variables
-    return subprocess.run(command, env=env, cwd=npu_wheel.ROOT, capture_output=True, text=True)
+    return subprocess.run(command, env=env, cwd=host.ROOT, capture_output=True, text=True)
 
 
 def planted(code, folder):
@@ -105,7 +105,7 @@ def test_an_unknown_device_is_a_problem():
 
 @pytest.mark.lane
 def test_without_cann_it_says_why_and_reports_the_rest():
-    done = npu_wheel.python(*COMMAND, cann=False, ASCEND_HOME_PATH="")
+    done = testing.python(*COMMAND, with_cann=False, ASCEND_HOME_PATH="")
     assert done.returncode == 1
     assert set(problems(done)) == {"device", "CANN"}
     assert "libhccl.so" in problems(done)["device"]
@@ -116,6 +116,6 @@ def test_without_cann_it_says_why_and_reports_the_rest():
 @pytest.mark.slow
 @pytest.mark.long
 def test_on_an_npu_it_lists_the_npu_patches():
-    report = rows(npu_wheel.python(*COMMAND, npus=1))
+    report = rows(testing.python(*COMMAND, npus=1))
     assert report["npu"] == ("ok", "1 x Ascend910B1, backend hccl")
     assert report["megatron.core.utils.StragglerDetector.configure"] == ("ok", "active (ascend)")

@@ -1,6 +1,7 @@
 """The doctor's judgements, one at a time."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,7 @@ import torch.distributed as dist
 
 from mindspeed_ext import ops
 from mindspeed_ext.doctor import collectives, environment, operators
-from mindspeed_ext.local_ranks import loopback_environment
-from tests.npu_wheel import with_torch_npu
-from tests.ops.npu import reference
+from tests.npu_emulator import kernels, testing
 from tests.ranks import run_ranks
 
 
@@ -68,6 +67,10 @@ def test_cann_is_found_through_its_variables(tmp_path, monkeypatch):
         ("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, {}),
         ("npu", {"HCCL_BUFFSIZE": "64"}, {}),
         ("npu", {"HCCL_BUFFSIZE": "64M"}, {"HCCL_BUFFSIZE": "problem"}),
+        ("npu", {"HCCL_CONNECT_TIMEOUT": "60"}, {"HCCL_CONNECT_TIMEOUT": "problem"}),
+        ("npu", {"HCCL_EXEC_TIMEOUT": "3600", "TASK_QUEUE_ENABLE": "2"}, {}),
+        ("npu", {"TASK_QUEUE_ENABLE": "on"}, {"TASK_QUEUE_ENABLE": "problem"}),
+        ("npu", {"ASCEND_LAUNCH_BLOCKING": "1"}, {"ASCEND_LAUNCH_BLOCKING": "warning"}),
         ("npu", {"CUDA_VISIBLE_DEVICES": "0"}, {"ASCEND_RT_VISIBLE_DEVICES": "warning"}),
     ],
 )
@@ -114,13 +117,15 @@ def test_one_rank_runs_all_but_send_and_receive():
     assert [f.subject for f in findings if f.level != "ok"] == ["send and receive"]
 
 
-@pytest.mark.lane
-@with_torch_npu
-def test_the_self_test_reaches_every_fused_npu_operator():
-    calls = reference.install()
-    os.environ.update(loopback_environment())
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with ops.use_body("npu"):
-        assert not failed(operators.check())
-    assert set(calls) == set(reference.registry.KERNELS)
+def self_test():
+    with kernels.recorded() as calls:
+        assert not failed([*operators.check(), *collectives.check()])
     assert {call.sparse_mode for call in calls["npu_fusion_attention"]} == {0, 1, 3, 4}
+    return set(calls)
+
+
+@pytest.mark.lane
+def test_the_self_test_passes_on_emulated_npus_and_reaches_every_operator_that_we_call():
+    source = "".join(path.read_text() for path in Path(ops.__file__).parent.glob("npu/*.py"))
+    for called in testing.run_ranks(self_test, 2):
+        assert set(re.findall(r"torch\.ops\.npu\.(\w+)", source)) <= called

@@ -1,20 +1,20 @@
-"""The NPU device on the real torch_npu wheel, whose stub libraries report one device."""
+"""The NPU device, on the emulator."""
 
 import gzip
 import importlib
 import inspect
+import os
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
-from tests.npu_wheel import stubs, with_torch_npu
-from tests.ranks import run_ranks
+from tests.npu_emulator import counts, testing
+from tests.npu_emulator.testing import on_npu
 
 pytestmark = pytest.mark.lane
-
-on_npu = with_torch_npu(npus=1)
 
 
 def install():
@@ -102,6 +102,7 @@ def test_a_checkpoint_path_may_contain_cuda(tmp_path):
     path = str(tmp_path / "from_cuda.pt")
     torch.save([3], path)
     assert torch.load(path) == [3]
+    assert torch.load(path, mmap=True) == torch.load(tmp_path / "from_cuda.pt", mmap=True) == [3]
 
 
 @on_npu
@@ -133,29 +134,61 @@ def test_the_profiler_takes_megatrons_calls(tmp_path):
     assert [gzip.decompress(path.read_bytes()) for path in tmp_path.iterdir()] == [b"[1]"]
 
 
-@on_npu
-def test_float64_never_reaches_an_hccl_reduction():
-    install()
-    start_world()
-    time = torch.tensor([1.8e9 + 0.25], dtype=torch.float64, device="cuda")
-    dist.all_reduce(time, op=dist.ReduceOp.MIN)
-    assert time.item() == 1.8e9 + 0.25
-    assert {"HcclAllGather", "HcclAllReduce"} & stubs.called() == {"HcclAllGather"}
-    with pytest.raises(ConfigError, match="float64"):
-        dist.all_reduce(time, op=dist.ReduceOp.BAND)
-
-
 def reduce_times():
-    from mindspeed_ext.device.npu.hccl import reduce_on_host
-
     results = {}
     for name in ("SUM", "AVG", "MIN", "MAX"):
-        time = torch.tensor(1.8e9 + 0.25 * dist.get_rank(), dtype=torch.float64)
-        reduce_on_host(time, getattr(dist.ReduceOp, name), None).wait()
+        time = torch.tensor(1.8e9 + 0.25 * dist.get_rank(), dtype=torch.float64, device="cuda")
+        dist.all_reduce(time, getattr(dist.ReduceOp, name))
         results[name] = time.item()
+    with pytest.raises(ConfigError, match="float64"):
+        dist.all_reduce(time, op=dist.ReduceOp.BAND)
     return results
 
 
-def test_reducing_on_the_host_is_exact():
+def test_float64_is_reduced_exactly_although_hccl_cannot():
     expected = {"SUM": 3.6e9 + 0.25, "AVG": 1.8e9 + 0.125, "MIN": 1.8e9, "MAX": 1.8e9 + 0.25}
-    assert run_ranks(reduce_times, 2) == [expected] * 2
+    assert testing.run_ranks(reduce_times, 2) == [expected] * 2
+
+
+def swap_two_tensors():
+    peer = 1 - dist.get_rank()
+    sent = [torch.full((3,), 10.0 * dist.get_rank() + n).npu() for n in range(2)]
+    received = [torch.empty_like(tensor) for tensor in sent]
+    batch = [dist.P2POp(dist.isend, tensor, peer) for tensor in sent]
+    batch += [dist.P2POp(dist.irecv, tensor, peer) for tensor in received]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    return [tensor[0].item() for tensor in received]
+
+
+def test_a_batch_may_hold_two_sends_for_one_peer():
+    assert testing.run_ranks(swap_two_tensors, 2) == [[10, 11], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("minutes", "variables", "expected"),
+    [
+        (10, {}, ("600", "580")),
+        (1, {}, ("120", "68")),
+        (600, {}, ("7200", "17340")),
+        (10, {"HCCL_CONNECT_TIMEOUT": "1800"}, ("1800", "580")),
+    ],
+)
+@on_npu
+def test_hccl_waits_as_long_as_the_job_unless_told_otherwise(minutes, variables, expected):
+    install()
+    os.environ.update(variables)
+    wait = timedelta(minutes=minutes)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, timeout=wait)
+    assert (os.environ["HCCL_CONNECT_TIMEOUT"], os.environ["HCCL_EXEC_TIMEOUT"]) == expected
+
+
+@on_npu
+def test_the_loader_drains_the_device_before_it_forks_workers():
+    install()
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with counts.counting() as counted:
+        batches = iter(StatefulDataLoader(range(4), batch_size=4, num_workers=1))
+    assert counted.total("synchronisations") == 1
+    assert next(batches).tolist() == [0, 1, 2, 3]

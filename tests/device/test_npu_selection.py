@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.npu_wheel import python
+from tests.npu_emulator.testing import python
 
 pytestmark = pytest.mark.lane
 
@@ -16,7 +16,7 @@ print(torch.empty(1, device="cuda").device.type, "torch_npu" in sys.modules)
 @pytest.mark.parametrize(
     ("host", "why"),
     [
-        ({"cann": False}, "libhccl.so"),
+        ({"with_cann": False}, "libhccl.so"),
         ({"npus": 0}, "finds no usable NPU"),
         ({"npus": 1, "ASCEND_HOME_PATH": "/no/such/cann"}, "/no/such/cann"),
     ],
@@ -31,8 +31,8 @@ def test_an_unusable_npu_stops_the_job_and_says_why(host, why):
 
 
 def test_the_cpu_can_be_chosen_although_torch_npu_breaks_import_torch():
-    assert "torch_npu" in python("-c", "import torch", cann=False).stderr
-    done = python("-c", REPORT, cann=False, MINDSPEED_EXT_DEVICE="cpu")
+    assert "torch_npu" in python("-c", "import torch", with_cann=False).stderr
+    done = python("-c", REPORT, with_cann=False, MINDSPEED_EXT_DEVICE="cpu")
     assert done.stdout.split() == ["cpu", "False"], done.stderr
 
 

@@ -4,7 +4,8 @@ import os
 from argparse import SUPPRESS, ArgumentParser
 from collections import defaultdict
 
-from tests.npu_wheel import ROOT, call
+from tests.npu_emulator.host import ROOT
+from tests.npu_emulator.testing import call
 
 NOTE = "`make docs` writes this page from the source."
 
@@ -72,7 +73,7 @@ def pages():
     from mindspeed_ext.local_ranks import run_ranks
     from tests.docs.tables import registered  # by its own name, also when this is __main__
 
-    patches = patches_page(run_ranks(registered, 1)[0], call(registered, npus=1))
+    patches = patches_page(run_ranks(registered, 1)[0], call(registered))
     return {ROOT / "docs" / "flags.md": flags_page(), ROOT / "docs" / "patches.md": patches}
 
 

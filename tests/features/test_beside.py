@@ -12,7 +12,7 @@ import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features import mindspeed_flags
-from tests.npu_wheel import with_torch_npu
+from tests.npu_emulator.testing import on_npu
 from tests.ranks import run_ranks
 from tests.test_megatron_adaptor import python
 
@@ -37,7 +37,7 @@ def installed(tmp_path):
 
 
 @pytest.mark.slow
-@with_torch_npu(npus=1)
+@on_npu
 def test_only_groups_and_their_options_go_on_top_and_survive_its_repatch(installed):
     sys.path.append(installed)
     theirs = importlib.import_module("mindspeed.megatron_adaptor")

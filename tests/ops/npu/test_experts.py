@@ -4,85 +4,84 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_ext import ops
-from tests.npu_wheel import with_torch_npu
-from tests.ops.npu import reference
-from tests.ops.npu.compare import assert_near, both_bodies, random
+from tests.npu_emulator import counts
+from tests.npu_emulator.testing import on_npu
+from tests.ops.npu.compare import assert_near, both_devices, random
 
 pytestmark = pytest.mark.lane
 
 quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 
 
-def grouped(counts, dtype=torch.bfloat16, n=6, k=4):
-    weights = [random(n, k, dtype=dtype) for _ in counts]
-    x = random(sum(counts), k, dtype=dtype)
-    return both_bodies(lambda x, *w: ops.grouped_linear(x, w, counts), x, *weights)
+def grouped(sizes, dtype=torch.bfloat16, n=6, k=4):
+    weights = [random(n, k, dtype=dtype) for _ in sizes]
+    x = random(sum(sizes), k, dtype=dtype)
+    return both_devices(lambda x, *w: ops.grouped_linear(x, w, sizes), x, *weights)
 
 
-@with_torch_npu
+@on_npu
 @quick
 @given(
     st.lists(st.integers(0, 4), min_size=2, max_size=5).filter(any),
     st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_grouped_linear_is_three_grouped_products(counts, dtype):
-    assert [call.group_type for call in grouped(counts, dtype)["npu_grouped_matmul"]] == [0, 0, 2]
+def test_grouped_linear_is_three_grouped_products(sizes, dtype):
+    assert [call.group_type for call in grouped(sizes, dtype)["npu_grouped_matmul"]] == [0, 0, 2]
 
 
-@with_torch_npu
+@on_npu
 def test_weights_are_stacked_only_past_the_list_limit():
     for experts, listed in [(128, 128), (129, 1)]:
         assert len(grouped([1] * experts)["npu_grouped_matmul"][0].weight) == listed
 
 
-@with_torch_npu
-def test_weight_gradients_add_into_fp32_buffers():
-    calls = reference.install()
+@pytest.mark.parametrize("neighbours", [True, False])
+@on_npu
+def test_weight_gradients_add_into_fp32_buffers_unrounded(neighbours):
     x = random(5, 4, dtype=torch.bfloat16)
-    weights = [random(6, 4, dtype=torch.bfloat16).requires_grad_() for _ in range(2)]
-    buffers = [torch.ones(6, 4), torch.ones(6, 4)]
-    with ops.use_body("npu"):
-        ops.grouped_linear(x, weights, [5, 0], grad_buffers=buffers).sum().backward()
-    assert_near(buffers[0], 1 + x.float().sum(0).expand(6, 4), 1e-2)
-    assert buffers[1].eq(1).all()
-    assert len(calls["npu_grouped_matmul"]) == 2
+    weights = [random(6, 4, dtype=torch.bfloat16).npu().requires_grad_() for _ in range(3)]
+    whole = torch.ones(100).npu()
+    views = [whole[start : start + 24].view(6, 4) for start in (72, 40, 8)]
+    buffers = views if neighbours else [view.clone() for view in views]
+    ops.grouped_linear(x.npu(), weights, [3, 0, 2], grad_buffers=buffers).sum().backward()
+    for buffer, rows in zip(buffers, x.float().split([3, 0, 2]), strict=True):
+        assert_near(buffer, 1 + rows.sum(0).expand(6, 4), 1e-6)
+    assert whole[:8].eq(1).all() and whole[32:40].eq(1).all()
 
 
-def round_trip(routing_map, num_out_tokens=None, dtype=torch.bfloat16):
-    def fn(tokens):
-        permuted, order = ops.permute(tokens, routing_map, num_out_tokens)
-        assert order.tolist() == routing_map.T.nonzero()[:num_out_tokens, 1].tolist()
-        assert torch.equal(permuted, tokens[order])
-        by_row = torch.arange(1, len(order) + 1, dtype=dtype)[:, None]
-        return ops.unpermute(permuted * by_row, order, len(tokens))
-
-    return both_bodies(fn, random(len(routing_map), 8, dtype=dtype))
+def round_trip(tokens, probs, routing_map, top_k):
+    permuted, weights, order = ops.permute_top_k(tokens, probs, routing_map, top_k)
+    assert torch.equal(permuted.cpu(), tokens.cpu()[routing_map.cpu().T.nonzero()[:, 1]])
+    return ops.unpermute((permuted * weights[:, None]).to(tokens.dtype), order, len(tokens))
 
 
-@with_torch_npu
+@on_npu
 @quick
-@given(st.integers(1, 9), st.integers(1, 4), st.booleans())
-def test_top_k_routing_takes_the_fused_permutation(tokens, top_k, counted):
+@given(st.integers(1, 9), st.integers(1, 4), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_top_k_routing_takes_the_fused_permutation(tokens, top_k, router_dtype):
     torch.manual_seed(tokens)
+    inputs = random(tokens, 8, dtype=torch.bfloat16), random(tokens, 5, dtype=router_dtype)
     routing_map = torch.rand(tokens, 5).argsort(dim=1) < top_k
-    assert (
-        set(round_trip(routing_map, tokens * top_k if counted else None))
-        == reference.experts.PERMUTATION
-    )
+    calls = both_devices(round_trip, *inputs, routing_map=routing_map, top_k=top_k)
+    assert "npu_moe_token_permute_with_routing_map" in calls
 
 
-@with_torch_npu
+@on_npu
 def test_inputs_beyond_the_limits_take_the_portable_body():
     assert not grouped([0, 0])
     assert not grouped([3])
     assert not grouped([1] * 1025, n=2, k=2)
     assert not grouped([1, 1], torch.float32, n=65536, k=1)
-    even = torch.eye(3, dtype=torch.bool)
+
+
+@on_npu
+def test_uneven_routing_of_a_known_count_needs_no_wait():
     uneven = torch.tensor([[1, 1, 0], [0, 0, 0], [0, 1, 0]], dtype=torch.bool)
-    assert not round_trip(uneven, 3)
-    assert not round_trip(even, 2)
-    assert not round_trip(even[:0])
-    assert not round_trip(even, dtype=torch.float32)
-    assert not both_bodies(
-        lambda x: ops.unpermute(x, torch.tensor([1, 1]), 2), random(2, 8).bfloat16()
-    )
+
+    def there_and_back(tokens, routing_map):
+        with counts.counting() as counted:
+            out = ops.unpermute(*ops.permute(tokens, routing_map, 3), len(tokens))
+        assert counted.total("synchronisations") == counted.total("slow operators") == 0
+        return out
+
+    both_devices(there_and_back, random(3, 8, dtype=torch.bfloat16), routing_map=uneven)

@@ -1,4 +1,3 @@
-from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -7,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_ext import ops
-from tests.npu_wheel import with_torch_npu
-from tests.ops.npu import reference
-from tests.ops.npu.compare import both_bodies, random
+from tests.npu_emulator import kernels
+from tests.npu_emulator.testing import on_npu
+from tests.ops.npu.compare import both_devices, random
 
 pytestmark = pytest.mark.lane
 
@@ -21,7 +20,7 @@ windows = st.none() | st.tuples(st.integers(-1, 6), st.integers(-1, 6))
 def attend(query, key, value=None, dtype=torch.float32, **options):
     torch.manual_seed(0)
     inputs = [random(*shape, dtype=dtype) for shape in (query, key, value or key)]
-    return both_bodies(partial(ops.attention, scale=0.3, **options), *inputs)
+    return both_devices(ops.attention, *inputs, scale=0.3, **options)
 
 
 PADDING = torch.tensor([[False] * 6, [False] * 4 + [True] * 2])[:, None, None]
@@ -39,7 +38,7 @@ PADDING = torch.tensor([[False] * 6, [False] * 4 + [True] * 2])[:, None, None]
         ({"causal": True, "mask": PADDING}, 1, (2, 1, 6, 6)),
     ],
 )
-@with_torch_npu
+@on_npu
 def test_each_kind_of_mask_takes_its_sparse_mode(options, mode, mask_shape, dtype):
     calls = attend((6, 2, 4, 8), (6, 2, 2, 8), dtype=dtype, **options)
     assert set(calls) == FUSED
@@ -47,17 +46,18 @@ def test_each_kind_of_mask_takes_its_sparse_mode(options, mode, mask_shape, dtyp
     assert (call.sparse_mode, getattr(call.atten_mask, "shape", None)) == (mode, mask_shape)
 
 
-@with_torch_npu
+@on_npu
 @quick
 @given(st.integers(1, 7), st.integers(1, 7), st.booleans(), windows, st.booleans(), st.booleans())
 def test_any_lengths_and_masks_stay_fused(sq, skv, causal, window, masked, narrow):
-    random_mask = torch.rand(2, 1, sq, skv, generator=torch.Generator().manual_seed(sq)) < 0.6
+    torch.manual_seed(sq)
+    random_mask = torch.rand(2, 1, sq, skv) < 0.6
     shapes = (sq, 2, 4, 8), (skv, 2, 2, 8), (skv, 2, 2, 4 if narrow else 8)
     calls = attend(*shapes, causal=causal, window=window, mask=random_mask if masked else None)
     assert set(calls) == FUSED
 
 
-@with_torch_npu
+@on_npu
 @quick
 @given(
     st.lists(st.integers(0, 5), min_size=1, max_size=4).filter(any),
@@ -79,32 +79,42 @@ def test_packed_sequences_use_the_tnd_layout(lengths, extra_keys, causal, window
     assert [call.input_layout for name in FUSED for call in calls[name]] == ["TND"] * 2
 
 
+@on_npu
+def test_more_sequences_than_one_call_takes_are_split_between_calls():
+    calls = attend((1025, 1, 2), (1025, 1, 2), cu_seqlens_q=list(range(1026)))
+    assert [len(call.actual_seq_qlen) for call in calls["npu_fusion_attention"]] == [513, 512]
+
+
+@on_npu
+def test_all_layers_share_the_full_mask_that_the_operator_keeps():
+    x, padding = random(6, 2, 2, 8).npu(), PADDING.npu()
+    with kernels.recorded() as calls:
+        outs = [ops.attention(x.requires_grad_(), x, x, scale=1.0, mask=padding) for _ in range(3)]
+    assert len({call.atten_mask.data_ptr() for call in calls["npu_fusion_attention"]}) < len(outs)
+
+
 @pytest.mark.parametrize(
     ("shapes", "options"),
     [
         ([(2, 1, 257, 2)] * 2, {}),
         ([(2, 1, 1, 776)] * 2, {}),
         ([(2, 1, 1, 4), (2, 1, 1, 4), (2, 1, 1, 8)], {}),
-        ([(2, 1, 1, 4)] * 2, {"dtype": torch.float64}),
-        ([(1025, 1, 2)] * 2, {"cu_seqlens_q": list(range(1026))}),
         ([(4, 1, 2), (2, 1, 2)], {"cu_seqlens_q": [0, 4], "cu_seqlens_kv": [0, 2], "causal": True}),
     ],
-    ids=["heads", "head size", "wide values", "float64", "sequences", "packed query sees no key"],
+    ids=["heads", "head size", "wide values", "packed query sees no key"],
 )
-@with_torch_npu
+@on_npu
 def test_inputs_beyond_the_limits_take_the_portable_body(shapes, options):
     assert not attend(*shapes, **options)
 
 
-@with_torch_npu
+@on_npu
 def test_dropout_drops_that_share_and_backward_uses_the_same_draw():
-    reference.install()
     torch.manual_seed(0)
-    zeros = torch.zeros(64, 1, 1, 64)
-    identity = torch.eye(64).view_as(zeros).requires_grad_()
-    with ops.use_body("npu"):
-        probs = ops.attention(zeros, zeros, identity, scale=1.0, dropout_p=0.25)
+    zeros = torch.zeros(64, 1, 1, 64).npu()
+    identity = torch.eye(64).view_as(zeros).npu().requires_grad_()
+    probs = ops.attention(zeros, zeros, identity, scale=1.0, dropout_p=0.25)
     assert (probs == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
     assert probs.max().item() == pytest.approx(1 / 64 / 0.75)
     probs.backward(identity.detach())
-    torch.testing.assert_close(identity.grad.squeeze(), probs.detach().squeeze().T)
+    torch.testing.assert_close(identity.grad.cpu().squeeze(), probs.detach().cpu().squeeze().T)

@@ -80,7 +80,7 @@ def _expected(case, inputs, slots, lengths, mask):
     return out
 
 
-def check(case, shape):
+def check(case, shape, device="cpu"):
     """This rank's output and gradients are its rows of one process's, computed in float64."""
     size, rank = shape.whole.size, shape.whole.index
     slots = tuple(2 * size * chunk for chunk, _ in case.packed or [(3, 0)])
@@ -96,17 +96,19 @@ def check(case, shape):
     expected = expected, *torch.autograd.grad(expected, exact, upstream.double())
 
     rows, keys = (held([n * slot for slot in slots], rank, size) for n in (1, case.ratio))
-    mine = [x[at].requires_grad_() for x, at in zip(inputs, (rows, keys, keys), strict=True)]
+    places = zip(inputs, (rows, keys, keys), strict=True)
+    mine = [x[at].to(device).requires_grad_() for x, at in places]
     hidden = Hidden(case.causal)
     if mask is not None:
         mask = mask if "whole" in case.mask or mask.shape[2] == 1 else mask[:, :, rows]
-        hidden = arrange(mask, shape, len(rows), len(keys))
+        hidden = arrange(mask.to(device), shape, len(rows), len(keys))
     documents = (Documents(slots, lengths),) * 2 if case.packed else None
     out = attention(*mine, shape, hidden, scale=0.4, window=case.window, documents=documents)
-    actual = out, *torch.autograd.grad(out, mine, upstream[rows])
+    actual = out, *torch.autograd.grad(out, mine, upstream[rows].to(device))
     for n, at in enumerate((rows, rows, keys, keys)):
         assert actual[n].dtype == case.dtype
-        assert_near(actual[n], expected[n][at], TOLERANCE[case.dtype], f"{n} of {case} in {shape}")
+        which = f"{n} of {case} in {shape}"
+        assert_near(actual[n].cpu(), expected[n][at], TOLERANCE[case.dtype], which)
 
 
 PACKED = ((2, 0), (0, 0), (1, 0.7), (3, 0.3), (1, 1), (2, 0))

@@ -25,7 +25,8 @@ class BatchJob(Job):
 
 def _documents(text, owner, counted):
     """Attention within each document, and positions that start anew."""
-    later = torch.arange(owner.shape[1]) > torch.arange(owner.shape[1])[:, None]
+    owner, counted = owner.to(text.device), counted.to(text.device)
+    later = owner.new_ones(owner.shape[1], owner.shape[1], dtype=torch.bool).triu(1)
     return {
         "tokens": text[:, :-1].contiguous(),
         "labels": text[:, 1:].contiguous(),
@@ -44,7 +45,7 @@ def _cut_packed(batch):
     from mindspeed_ext.patches import release
     from tests.parallel.attention.cases import held
 
-    real, padded = (torch.tensor([0, *accumulate(n)], dtype=torch.int) for n in (LENGTHS, SLOTS))
+    real, padded = (torch.tensor([0, *accumulate(n)]).int().cuda() for n in (LENGTHS, SLOTS))
     batch, longest = batch | {"attention_mask": None}, max(SLOTS)
     if release.at_least("0.17"):
         batch = this_ranks_part(

@@ -5,8 +5,8 @@ import torch
 
 from mindspeed_ext import ops
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.patches.fused import attention
-from mindspeed_ext.patches.fused.memo import once_per_tensor
 from tests.patches.fused.levels import (
     BATCH,
     SEQ,

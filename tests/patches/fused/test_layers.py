@@ -82,7 +82,8 @@ def _experts():
     ]
     for fields in cases:
         calls = compare(**{**MOE, **fields})
-        assert (calls["grouped_linear"], calls["permute"], calls["unpermute"]) == (4, 2, 2), fields
+        permutations = calls["permute"] + calls["permute_top_k"]
+        assert (calls["grouped_linear"], permutations, calls["unpermute"]) == (4, 2, 2), fields
 
 
 def test_experts_equal_stock():

@@ -8,7 +8,7 @@ import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import keys
-from tests.npu_wheel import call
+from tests.npu_emulator.testing import call
 from tests.patches.groups import worlds
 from tests.ranks import run_ranks
 
@@ -69,7 +69,7 @@ def test_real_hccl_groups_get_their_options_and_labels(path):
     megatrons_path = {}, {"nccl_communicator_config_path": path}
     model = {"seq_length": 4096, "micro_batch_size": 1, "hidden_size": 4096, "bf16": True}
     adaptive = model | {"hccl_group_buffer_adaptive": True, "sequence_parallel": True}
-    runs = call(on_npu, (flags, {}), megatrons_path, ({}, {}), (adaptive, {}), npus=1)
+    runs = call(on_npu, (flags, {}), megatrons_path, ({}, {}), (adaptive, {}))
 
     configs, world, log = runs[0]
     default = {"qos_service_level": 3, "hccl_buffer_size": 16}

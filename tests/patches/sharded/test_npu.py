@@ -1,13 +1,13 @@
-"""Offloading against the real torch_npu wheel, whose kernels compute nothing here."""
+"""Offloading on the emulated NPU."""
 
 import pytest
 import torch
 
-from tests.npu_wheel import with_torch_npu
+from tests.npu_emulator.testing import on_npu
 
 
 @pytest.mark.lane
-@with_torch_npu(npus=1)
+@on_npu
 def test_offloaded_state_stays_on_the_host_and_is_updated_there():
     from tests.patches.sharded.test_host_adam import RATES, offloading
 

@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import torch
 
-from tests.ops.npu.reference.registry import demand, demand_floats, derivative, kernel, npu
+from tests.npu_emulator import demand
+from tests.npu_emulator.kernels.registry import demand_floats, kernel
 
 SHARED = (
     "atten_mask keep_prob pre_tockens next_tockens actual_seq_qlen actual_seq_kvlen sparse_mode"
@@ -24,7 +25,7 @@ def _sequences(a, tensor, ends):
 
 def _check(a):
     demand_floats(a.query, a.key, a.value)
-    demand(a.input_layout in ("SBH", "TND"), "the reference models the SBH and TND layouts")
+    demand(a.input_layout in ("SBH", "TND"), "the emulator models the SBH and TND layouts")
     demand(a.query.dim() == a.key.dim() == 3, "inputs have 3 dimensions in this layout")
     demand(a.key.shape == a.value.shape, "key and value have one shape")
     demand(a.head_num <= 256 and _head_size(a) <= 768, "at most 256 heads of size 768")
@@ -38,7 +39,7 @@ def _check(a):
         demand(a.sparse_mode == 0, "without a mask, attention is full whatever the mode")
         return
     demand(a.atten_mask.dtype in (torch.bool, torch.uint8), "the mask is bool or uint8")
-    demand(a.sparse_mode in (1, 2, 3, 4), "the reference models masks in modes 1 to 4")
+    demand(a.sparse_mode in (1, 2, 3, 4), "the emulator models masks in modes 1 to 4")
     if a.sparse_mode > 1:
         i = torch.arange(2048)
         demand(torch.equal(a.atten_mask.bool(), i > i[:, None]), "the mask is 2048 triangular")
@@ -134,20 +135,8 @@ def fusion_attention_grad(a):
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append((probs * dropout).mT @ dy)
-    unused = len(npu.npu_fusion_attention_grad.default._schema.returns) - 3
     return (
         _assemble(a, a.query, a.actual_seq_qlen, dq),
         _assemble(a, a.key, a.actual_seq_kvlen, dk),
         _assemble(a, a.value, a.actual_seq_kvlen, dv),
-        *[torch.empty(0)] * unused,
     )
-
-
-@derivative("npu_fusion_attention")
-def _(a, outputs, grad):
-    out, peak, total, _, seed, _, _ = outputs
-    saved = {"softmax_max": peak, "softmax_sum": total, "attention_in": out, "seed": seed}
-    saved |= {name: getattr(a, name) for name in SHARED.split()}
-    return npu.npu_fusion_attention_grad(
-        a.query, a.key, a.value, grad, a.head_num, a.input_layout, scale_value=a.scale, **saved
-    )[:3]

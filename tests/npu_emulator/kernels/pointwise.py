@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.ops.npu.reference.registry import demand, demand_floats, derivative, kernel, npu
+from tests.npu_emulator import demand
+from tests.npu_emulator.kernels.registry import demand_floats, kernel
 
 
 @kernel("npu_rms_norm", options="epsilon")
@@ -24,11 +25,6 @@ def rms_norm_backward(a):
     return dx.to(a.input.dtype), (a.dy * normed).flatten(0, -2).sum(0).float()
 
 
-@derivative("npu_rms_norm")
-def _(a, outputs, grad):
-    return npu.npu_rms_norm_backward(grad, a.input, a.gamma, outputs[1])
-
-
 @kernel("npu_swiglu", options="dim")
 def swiglu(a):
     demand_floats(a.input)
@@ -45,11 +41,6 @@ def swiglu_backward(a):
     s = gate.sigmoid()
     halves = (a.grad_output * up * s * (1 + gate * (1 - s)), a.grad_output * gate * s)
     return torch.cat(halves, a.dim).to(a.input.dtype)
-
-
-@derivative("npu_swiglu")
-def _(a, outputs, grad):
-    return [npu.npu_swiglu_backward(grad, a.input, a.dim)]
 
 
 def _rotation(size, mode):
@@ -83,15 +74,10 @@ def rotary_mul_backward(a):
     return tuple(t.to(a.input.dtype) for t in (grad * a.r1 + (grad * a.r2) @ turn.T, *tables))
 
 
-@derivative("npu_rotary_mul")
-def _(a, outputs, grad):
-    return npu.npu_rotary_mul_backward(grad, a.input, a.r1, a.r2, a.rotary_mode)
-
-
 @kernel("npu_cross_entropy_loss", options="reduction")
 def cross_entropy_loss(a):
     demand_floats(a.input)
-    demand(a.reduction == "none", "the reference models only per-token losses")
+    demand(a.reduction == "none", "the emulator models only per-token losses")
     demand(a.input.dim() == 2 and len(a.input) <= 200_000, "the input is [N, C], N <= 200000")
     demand(a.target.dtype == torch.int64 and a.target.shape == a.input.shape[:1], "int64 [N]")
     demand(0 <= a.target.min() <= a.target.max() < a.input.shape[1], "targets lie in [0, C)")
@@ -107,18 +93,13 @@ def cross_entropy_loss_backward(a):
     return ((a.log_prob.double().exp() - hot) * a.grad_loss[:, None]).to(a.log_prob.dtype)
 
 
-@derivative("npu_cross_entropy_loss")
-def _(a, outputs, grad):
-    return [npu.npu_cross_entropy_loss_backward(grad, outputs[1], a.target, reduction=a.reduction)]
-
-
-@kernel("npu_apply_adam_w.out")
+@kernel("npu_apply_adam_w")
 def apply_adam_w(a):
     var, m, v = a.out
     demand_floats(a.grad, var, m, v)
     demand(a.grad.shape == var.shape == m.shape == v.shape, "shapes must match")
     demand(1 <= var.dim() <= 8, "tensors have 1 to 8 dimensions")
-    demand(not a.amsgrad and not a.maximize, "the reference models neither amsgrad nor maximize")
+    demand(not a.amsgrad and not a.maximize, "the emulator models neither amsgrad nor maximize")
     grad = a.grad.double()
     m.copy_(a.beta1 * m.double() + (1 - a.beta1) * grad)
     v.copy_(a.beta2 * v.double() + (1 - a.beta2) * grad * grad)

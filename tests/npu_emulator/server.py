@@ -1,0 +1,83 @@
+"""Import torch_npu once, then serve each request that arrives on a socket in new processes."""
+
+import importlib
+import io
+import os
+import pickle
+import signal
+import sys
+import traceback
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection
+
+from mindspeed_ext import device, local_ranks
+
+TIME_LIMIT_S = 300
+
+
+class _Pickler(pickle.Pickler):
+    """A tensor as an array: its own pickle calls `torch.load`, which megatron-core wraps."""
+
+    def reducer_override(self, value):
+        torch = sys.modules["torch"]
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        value = value.detach().cpu()
+        array = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        return _tensor, (array, value.dtype)
+
+
+def _tensor(array, dtype):
+    return importlib.import_module("torch").from_numpy(array).to(dtype)
+
+
+def _outcome(serve, request):
+    try:
+        _Pickler(reply := io.BytesIO()).dump((True, serve(*pickle.loads(request))))
+        return reply.getvalue()
+    except BaseException:
+        return pickle.dumps((False, traceback.format_exc()))
+
+
+def _call(module, name, args, kwargs):
+    fn = getattr(importlib.import_module(module), name)
+    return getattr(fn, "npu_body", fn)(*args, **kwargs)
+
+
+def _ranks(fn, world_size, args, timeout):
+    ranks = importlib.import_module("tests.ranks")
+    forkserver.set_forkserver_preload(local_ranks.preloaded())  # stubs survive a fork
+    forkserver.ensure_running()
+    return ranks.run_ranks(fn, world_size, *args, timeout=timeout)
+
+
+def _in_fork(request):
+    read, write = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        signal.alarm(TIME_LIMIT_S)
+        Connection(write).send_bytes(_outcome(_call, request))
+        os._exit(0)
+    os.close(write)
+    with Connection(read) as child:
+        try:
+            reply = child.recv_bytes()
+        except EOFError:
+            reply = None
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return reply or pickle.dumps((False, f"the process died with exit code {code}"))
+
+
+def serve(connection):
+    device.current()  # imports torch_npu and transfer_to_npu, which is slow
+    while True:
+        try:
+            way, request = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            os._exit(0)
+        connection.send_bytes(_in_fork(request) if way == "call" else _outcome(_ranks, request))
+
+
+if __name__ == "__main__":
+    # By its own name, so that `_tensor` is found, and ranks do not run this module again.
+    importlib.import_module("tests.npu_emulator.server").serve(Connection(int(sys.argv[1])))
