@@ -88,11 +88,13 @@ def forward_step(batches, model):
 def main():
     datasets.is_distributed = True
     kind = ModelType.encoder_or_decoder
-    if not release.at_least("0.19"):
+    if not release.at_least("0.18"):
         return pretrain(datasets, model_provider, kind, forward_step)
     from megatron.training import argument_utils, global_vars
 
     config = argument_utils.pretrain_cfg_container_from_args(arguments.parse_and_validate_args())
+    if not release.at_least("0.19"):
+        return pretrain(config, datasets, model_provider, kind, forward_step)
     if release.at_least("0.21"):
         global_vars.set_run_config(config)
     return pretrain(config, datasets, kind, forward_step, model_provider)

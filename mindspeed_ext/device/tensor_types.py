@@ -18,7 +18,7 @@ def patches(device_type: str) -> PatchSet:
         original: Callable[..., Any], self: torch.Tensor, dtype: Any = None, *a: Any, **kw: Any
     ) -> Any:
         if dtype is None:
-            name = original(self)
+            name = original(self, None, *a, **kw)
             return cuda + name.removeprefix(own) if self.device.type == device_type else name
         if isinstance(dtype, str) and dtype.startswith(cuda):
             dtype = own + dtype.removeprefix(cuda)

@@ -111,9 +111,9 @@ def patches(flags: Flags) -> PatchSet:
         "megatron.core.transformer.transformer_config.TransformerConfig.__post_init__",
         reason="Turns away from NVIDIA's kernels, and refuses what only they can do.",
     )
-    def adapt_new(original: Callable[..., None], self: Any) -> None:
+    def adapt_new(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
         adapt(self)
-        original(self)
+        original(self, *args, **kwargs)
 
     @patch_set.wrap(
         "megatron.core.transformer.transformer_block.TransformerBlock.__init__",

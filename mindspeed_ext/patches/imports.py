@@ -3,7 +3,7 @@
 import builtins
 import importlib.util
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
@@ -77,10 +77,10 @@ def _find_spec(
     original: Callable[..., ModuleSpec | None],
     cls: type[PathFinder],
     fullname: str,
-    path: Sequence[str] | None = None,
-    target: ModuleType | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> ModuleSpec | None:
-    spec = original(cls, fullname, path, target)
+    spec = original(cls, fullname, *args, **kwargs)
     if fullname.startswith(_NEED_TRITON) and spec and spec.origin:
         spec.loader = _WithAbsentTriton(fullname, spec.origin)
     return spec

@@ -18,9 +18,11 @@ def _on_hccl() -> bool:
     "megatron.training.dist_signal_handler.get_device",
     reason="`--exit-signal-handler` raises on a backend that is neither NCCL nor gloo.",
 )
-def signal_device(original: Callable[..., Any], local_rank: int | None = None) -> Any:
+def signal_device(
+    original: Callable[..., Any], local_rank: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
     if not _on_hccl():
-        return original(local_rank)
+        return original(local_rank, *args, **kwargs)
     return torch.device("npu" if local_rank is None else f"npu:{local_rank}")
 
 
@@ -40,8 +42,15 @@ def straggler_device(original: Callable[..., Any], self: Any, *args: Any, **kwar
     reason="The checkpoint's writers are forked, and a fork does not inherit pinned memory.",
     until="0.20",
 )
-def preload_unpinned(original: Callable[..., Any], write_buckets: Any, *_: Any, **__: Any) -> Any:
-    buckets = original(write_buckets, False)  # Only a blocking copy lands in ordinary memory.
+def preload_unpinned(
+    original: Callable[..., Any],
+    write_buckets: Any,
+    non_blocking: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    # Only a blocking copy lands in ordinary memory.
+    buckets = original(write_buckets, False, *args, **kwargs)
     for *_, (_, tensors) in buckets:
         # Offloaded optimizer state was pinned already.
         tensors[:] = [(item, x.clone() if x.is_pinned() else x) for item, x in tensors]

@@ -37,9 +37,16 @@ def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwarg
     reason="Calls that go to stock attention must keep the window too.",
     until="0.14",
 )
-def mask_window(original: Callable[..., Tensor], softmax: Any, scores: Tensor, mask: Any) -> Tensor:
+def mask_window(
+    original: Callable[..., Tensor],
+    softmax: Any,
+    scores: Tensor,
+    mask: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
     if window := getattr(softmax, "window_size", None):
         band = Band.of(scores.shape[2], scores.shape[3], False, window)
         mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
         return softmax.forward_torch_softmax(scores, hidden_mask(band, mask, scores.device))
-    return original(softmax, scores, mask)
+    return original(softmax, scores, mask, *args, **kwargs)

@@ -61,5 +61,7 @@ def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     since="0.16",
     until="0.20",
 )
-def without_fp8(original: Callable[..., None], checkpoint: Any, fp8: Any = None) -> None:
-    original(checkpoint, fp8 or None)
+def without_fp8(
+    original: Callable[..., None], checkpoint: Any, fp8: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    original(checkpoint, fp8 or None, *args, **kwargs)

@@ -75,10 +75,11 @@ def all_reduce(
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
+    *args: Any,
     **options: Any,
 ) -> Any:
     if tensor.dtype != torch.float64 or tensor.is_cpu or dist.get_rank(group) < 0:
-        return original(tensor, op, group, async_op, **options)
+        return original(tensor, op, group, async_op, *args, **options)
     work = reduce_on_host(tensor, op, group)
     return work if async_op else None
 

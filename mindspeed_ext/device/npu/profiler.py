@@ -21,13 +21,15 @@ if "execution_trace_observer" not in inspect.signature(torch_npu.profiler.profil
     @PATCHES.wrap(
         "torch.profiler.profile", reason="This torch_npu takes no execution-trace observer."
     )
-    def profile(original: Call, *, execution_trace_observer: Any = None, **options: Any) -> Any:
+    def profile(
+        original: Call, *args: Any, execution_trace_observer: Any = None, **options: Any
+    ) -> Any:
         if execution_trace_observer is not None:
             raise ConfigError(
                 f"torch_npu {torch_npu.__version__} cannot record an execution trace "
                 "(--pytorch-profiler-collect-chakra)"
             )
-        profiler = original(**options)
+        profiler = original(*args, **options)
         profiler.execution_trace_observer = None
         return profiler
 
@@ -36,10 +38,12 @@ if "execution_trace_observer" not in inspect.signature(torch_npu.profiler.profil
     "torch_npu.profiler.profile.export_chrome_trace",
     reason="Megatron asks for a `.json.gz` file, and torch_npu writes only plain JSON.",
 )
-def export_chrome_trace(original: Call, self: Any, output_path: str, **kwargs: Any) -> None:
+def export_chrome_trace(
+    original: Call, self: Any, output_path: str, *args: Any, **kwargs: Any
+) -> None:
     path = Path(output_path)
     plain = path.with_suffix("") if path.suffix == ".gz" else path
-    original(self, str(plain), **kwargs)
+    original(self, str(plain), *args, **kwargs)
     # torch_npu logs a failed export and carries on.
     if plain != path and plain.exists():
         with plain.open("rb") as source, gzip.open(path, "wb") as target:

@@ -60,8 +60,8 @@ class _Properties:
 
 
 @PATCHES.wrap("torch.cuda.get_device_properties", reason=_NO_CAPABILITY, aliases=False)
-def device_properties(original: Call, device: Any = None) -> _Properties:
-    return _Properties(lambda: original(device))
+def device_properties(original: Call, device: Any = None, *args: Any, **kwargs: Any) -> _Properties:
+    return _Properties(lambda: original(device, *args, **kwargs))
 
 
 @PATCHES.replace("torch.cuda.device_memory_used", reason="It would ask NVIDIA's driver.")
@@ -84,9 +84,9 @@ def priority_range(original: Call, *args: Any) -> tuple[int, int]:
 
 
 @PATCHES.wrap("torch.compile", reason="The default backend writes kernels for CUDA and the CPU.")
-def compile_eagerly(original: Call, model: Call | None = None, **options: Any) -> Any:
+def compile_eagerly(original: Call, model: Call | None = None, *args: Any, **options: Any) -> Any:
     if options.get("backend", "inductor") != "inductor":
-        return original(model, **options)
+        return original(model, *args, **options)
     return (lambda fn: fn) if model is None else model
 
 

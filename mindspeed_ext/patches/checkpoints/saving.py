@@ -152,7 +152,7 @@ def _try_writing(flag: str, folder: Path) -> None:
 def check_async(args: Namespace) -> None:
     """Megatron would fail on an import, after it has set up the job."""
     flag = vars(args).get
-    if not (flag("async_save") and release.at_least("0.19")):
+    if not (flag("async_save") and release.at_least("0.17")):
         return
     has_own = not release.at_least("0.21")
     if has_own and (flag("async_strategy") == "mcore" or not flag("use_persistent_ckpt_worker")):

@@ -41,14 +41,19 @@ def with_adam_state(original: Callable[..., Any], self: Any, *args: Any, **kwarg
     until="0.21",
 )
 def set_states(
-    original: Callable[..., Any], self: Any, model_param: torch.Tensor, tensors: dict[str, Any]
+    original: Callable[..., Any],
+    self: Any,
+    model_param: torch.Tensor,
+    tensors: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     group, position = self.model_param_group_index_map[model_param]
     state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
     if "step" in state:  # restored already, with the parameter groups
         tensors = {**tensors, "step": state["step"]}
     with torch.no_grad():
-        return original(self, model_param, tensors)
+        return original(self, model_param, tensors, *args, **kwargs)
 
 
 PATCHES.replace(

@@ -46,10 +46,12 @@ def _writing_tracker(path: Path) -> Iterator[io.StringIO]:
 
 
 @PATCHES.wrap(f"{MODULE}.open_file", reason=_IN_PLACE, since="0.13", until="0.19", aliases=False)
-def open_file(original: Callable[..., Any], path: Any, mode: str = "r", **kwargs: Any) -> Any:
+def open_file(
+    original: Callable[..., Any], path: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
     if mode == "w" and Path(path).name == tracker.NAME and Path(path).parent.is_dir():
         return _writing_tracker(Path(path))
-    return original(path, mode, **kwargs)
+    return original(path, mode, *args, **kwargs)
 
 
 @PATCHES.replace(f"{MODULE}.open", reason=_IN_PLACE, until="0.13", create=True)

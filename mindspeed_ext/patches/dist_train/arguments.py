@@ -94,11 +94,11 @@ def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
     from megatron.training.arguments import core_transformer_config_from_args
 
-    given = bind(original, positional, keywords).arguments
-    args, defaults = given["args"], given["defaults"]
+    call = bind(original, positional, keywords)
+    args, defaults = call.arguments["args"], call.arguments["defaults"]
     config = flags.read(args)
     if config is None:
-        return original(args, defaults)
+        return original(*positional, **keywords)
     vars(args).update({k: v for k, v in defaults.items() if getattr(args, k, None) is None})
     _refuse_unsupported(config, args)
     world_size = args.world_size
@@ -108,13 +108,13 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
         trial = validated[model.name] = copy.deepcopy(args)
         vars(trial).update(changes[model.name])
         with model.blamed(*_REFUSALS), redirect_stdout(io.StringIO()):
-            original(trial, defaults)
+            original(trial, *call.args[1:], **call.kwargs)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
         groups.say(_notes(config, args))
     _keep(config, args.rank, validated)
     vars(args).update(changes[config.at(args.rank).name])
-    result = original(args, defaults)
+    result = original(*positional, **keywords)
     args.world_size = world_size  # for the rendezvous, and to tell which rank logs
     return result
 

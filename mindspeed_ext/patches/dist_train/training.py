@@ -86,11 +86,11 @@ def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     "megatron.core.datasets.blended_megatron_dataset_builder.BlendedMegatronDatasetBuilder.build",
     reason="It cuts samples by sequence length, and only rank 0 writes their index.",
 )
-def one_sequence_length(original: Callable[..., Any], self: Any) -> Any:
+def one_sequence_length(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     config = state.require_config()
     if len({model.args.get("seq_length") for model in config.models}) > 1:
         raise ConfigError(
             f"{config.path}: sub-models that read Megatron's datasets need the same seq_length, "
             "or their samples differ. Set --seq-length alone."
         )
-    return original(self)
+    return original(self, *args, **kwargs)

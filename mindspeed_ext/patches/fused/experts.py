@@ -77,11 +77,13 @@ def forward(
     permuted_local_hidden_states: Tensor,
     tokens_per_expert: Tensor,
     permuted_probs: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     x, experts = permuted_local_hidden_states, module.local_experts
     linears = _linears(experts) if len(experts) > 1 else None
-    if linears is None or not _is_plain(experts[0], x):
-        return original(module, x, tokens_per_expert, permuted_probs)
+    if args or kwargs or linears is None or not _is_plain(experts[0], x):
+        return original(module, x, tokens_per_expert, permuted_probs, *args, **kwargs)
     probs = permuted_probs
     if module.config.moe_apply_probs_on_input:
         x, probs = (x * probs.unsqueeze(-1)).to(x.dtype), torch.ones_like(probs)

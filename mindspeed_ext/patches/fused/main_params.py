@@ -48,10 +48,15 @@ def _own_part(optimizer: Any, param: Tensor, whole: Tensor) -> Tensor:
     f"{_REPLICATED}._copy_model_grads_to_main_grads",
     reason=_REASON,
 )
-def widen_grads(original: Callable[..., None], optimizer: Any) -> None:
+def widen_grads(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
-    if not pairs or all(param.main_grad.dtype == main.dtype for param, main in pairs):
-        return original(optimizer)
+    if (
+        not pairs
+        or args
+        or kwargs
+        or all(param.main_grad.dtype == main.dtype for param, main in pairs)
+    ):
+        return original(optimizer, *args, **kwargs)
     grads = [_own_part(optimizer, param, param.main_grad) for param, _ in pairs]
     for (param, main), grad in zip(pairs, flat.widen(grads), strict=True):
         param.grad = None
@@ -59,10 +64,10 @@ def widen_grads(original: Callable[..., None], optimizer: Any) -> None:
 
 
 @PATCHES.wrap(f"{_REPLICATED}._copy_main_params_to_model_params", reason=_REASON)
-def narrow_params(original: Callable[..., None], optimizer: Any) -> None:
+def narrow_params(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
-    if pairs is None:
-        return original(optimizer)
+    if pairs is None or args or kwargs:
+        return original(optimizer, *args, **kwargs)
     params = [param for param, main in pairs if param is not main]
     mains = [main for param, main in pairs if param is not main]
     flat.lay_out_like(mains, [params])
@@ -70,10 +75,10 @@ def narrow_params(original: Callable[..., None], optimizer: Any) -> None:
 
 
 @PATCHES.wrap(f"{_SHARDED}._copy_main_params_to_model_params", reason=_REASON)
-def narrow_shards(original: Callable[..., None], optimizer: Any) -> None:
+def narrow_shards(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
-    if pairs is None:
-        return original(optimizer)
+    if pairs is None or args or kwargs:
+        return original(optimizer, *args, **kwargs)
     targets, sources = [], []
     for param, main in pairs:
         buffer, _, bucket = optimizer.model_param_gbuf_map[param]

@@ -62,8 +62,9 @@ def forward(
     mlp: Any,
     hidden_states: Tensor,
     per_token_scale: Tensor | None = None,
+    *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not is_swiglu(mlp) or has_variant(mlp.config):
-        return original(mlp, hidden_states, per_token_scale, **kwargs)
+    if args or not is_swiglu(mlp) or has_variant(mlp.config):
+        return original(mlp, hidden_states, per_token_scale, *args, **kwargs)
     return feed_forward(mlp, mlp.linear_fc1, mlp.linear_fc2, hidden_states, per_token_scale)

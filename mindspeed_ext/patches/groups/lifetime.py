@@ -106,10 +106,12 @@ def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs:
     f"{state.MODULE}.RankGenerator.get_ranks",
     reason="Takes the rank lists from our layout, in which experts can have their own order.",
 )
-def get_ranks(original: Callable[..., Any], self: Any, token: str) -> Any:
+def get_ranks(
+    original: Callable[..., Any], self: Any, token: str, *args: Any, **kwargs: Any
+) -> Any:
     layout = state.layout()
-    if _generators is None or layout is None:
-        return original(self, token)
+    if _generators is None or layout is None or args or kwargs:
+        return original(self, token, *args, **kwargs)
     _generators.append(self)
     # With EP 1 the two generators can look alike, but the dense one always asks first.
     grid = layout.expert if self.ep > 1 or self is not _generators[0] else layout.dense

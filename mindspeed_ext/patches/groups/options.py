@@ -18,15 +18,24 @@ PATCHES = PatchSet()
     f"{state.MODULE}.get_nccl_options",
     reason="Megatron builds NCCL's options, which torch_npu drops or rejects.",
 )
-def get_options(original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict[str, Any]) -> Any:
+def get_options(
+    original: Callable[..., Any],
+    pg_name: str,
+    nccl_comm_cfgs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    def original_for(name: str, configs: dict[str, Any]) -> Any:
+        return original(name, configs, *args, **kwargs)
+
     setup, given = state.current, nccl_comm_cfgs.get(pg_name)
     if setup is None or given:  # a caller other than the initializer
         config = setup.config if setup else Config.from_args(settings.get())
-        return _options(original, pg_name, config.with_options(pg_name, given or {}))
+        return _options(original_for, pg_name, config.with_options(pg_name, given or {}))
     # An NCCL group keeps the very object that it is given, and torch writes its ranks into it.
     if pg_name not in setup.options or device.current().name == "cuda":
         setup.names.add(pg_name)
-        setup.options[pg_name] = _options(original, pg_name, setup.config)
+        setup.options[pg_name] = _options(original_for, pg_name, setup.config)
     return setup.options[pg_name]
 
 

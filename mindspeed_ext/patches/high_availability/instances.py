@@ -19,8 +19,12 @@ def _instances(optimizer: Any) -> int:
     reason="With N optimizer instances, the gradient norm is too large by the root of N.",
     until="0.13",
 )
-def first_instance_only(original: Callable[..., list[Any]], self: Any) -> list[Any]:
-    return [] if _instances(self) > 1 and self.distributed_optimizer_instance_id else original(self)
+def first_instance_only(
+    original: Callable[..., list[Any]], self: Any, *args: Any, **kwargs: Any
+) -> list[Any]:
+    if _instances(self) > 1 and self.distributed_optimizer_instance_id:
+        return []
+    return original(self, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -28,5 +32,5 @@ def first_instance_only(original: Callable[..., list[Any]], self: Any) -> list[A
     reason="With N optimizer instances, each zero gradient is counted N times.",
     until="0.13",
 )
-def count_zeros_once(original: Callable[..., Any], self: Any) -> Any:
-    return original(self) // _instances(self)
+def count_zeros_once(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(self, *args, **kwargs) // _instances(self)

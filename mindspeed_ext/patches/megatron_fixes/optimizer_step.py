@@ -14,13 +14,13 @@ _to_gather: ContextVar[dict[Any, Callable[..., None]] | None] = ContextVar("gath
 
 
 @PATCHES.wrap(f"{_CHAINED}.step_with_ready_grads", reason=_TWICE, until="0.18")
-def gather_once(original: Callable[..., bool], optimizer: Any) -> bool:
+def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwargs: Any) -> bool:
     if len(optimizer.chained_optimizers) < 2:
-        return original(optimizer)
+        return original(optimizer, *args, **kwargs)
     chunks: dict[Any, Callable[..., None]] = {}
     token = _to_gather.set(chunks)
     try:
-        success = original(optimizer)
+        success = original(optimizer, *args, **kwargs)
     finally:
         _to_gather.reset(token)
     for chunk, gather in chunks.items():
@@ -45,5 +45,5 @@ def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs
     reason="It counts the gradients' zeros without `--log-num-zeros-in-grad`.",
     until="0.13",
 )
-def count_if_asked(original: Callable[..., Any], optimizer: Any) -> Any:
-    return original(optimizer) if optimizer.config.log_num_zeros_in_grad else None
+def count_if_asked(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(optimizer, *args, **kwargs) if optimizer.config.log_num_zeros_in_grad else None

@@ -63,8 +63,8 @@ def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     f"{_DISTRIBUTED}._copy_model_grads_to_main_grads",
     reason="Under offloading, half-precision gradients would be unscaled and clipped as they are.",
 )
-def widen_gradients(original: Callable[..., None], self: Any) -> None:
-    original(self)
+def widen_gradients(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
     if isinstance(self.optimizer, HostAdamW):
         for param in self.get_parameters():
             param.decoupled_grad = param.decoupled_grad.float()
@@ -75,7 +75,7 @@ def widen_gradients(original: Callable[..., None], self: Any) -> None:
     reason="Offloaded weights would keep their old values when the model's are replaced.",
     until="0.16",
 )
-def reload_offloaded(original: Callable[..., None], self: Any) -> None:
+def reload_offloaded(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(self.optimizer, HostAdamW):
         return self.optimizer.update_fp32_param_by_new_param()
-    return original(self)
+    return original(self, *args, **kwargs)

@@ -118,8 +118,8 @@ def mesh_on_this_device(original: Call, *args: Any, **kwargs: Any) -> Any:
     reason="Torch's Adam must count a step for an empty shard too, or ranks save unlike states.",
     when=is_in_use,
 )
-def keep_empty_gradients(original: Call, self: Any) -> None:
-    original(self)
+def keep_empty_gradients(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
     for name, param in self.optimizer_named_parameters:
         if param.grad is None and name in self.dist_main_grad:
             param.grad = self.dist_main_grad[name]
@@ -130,8 +130,8 @@ def keep_empty_gradients(original: Call, self: Any) -> None:
     reason="fp16's overflow check takes plain tensors.",
     when=is_in_use,
 )
-def local_gradients(original: Call, self: Any) -> list[torch.Tensor]:
-    return gathering.local(original(self))
+def local_gradients(original: Call, self: Any, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    return gathering.local(original(self, *args, **kwargs))
 
 
 @PATCHES.wrap(

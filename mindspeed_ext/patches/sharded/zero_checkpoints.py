@@ -20,19 +20,23 @@ _MEGATRON_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp
     f"{_DISTRIBUTED}.sharded_param_state_fsdp_dtensor",
     reason="It lacks the loss scale, and makes state by a step that passes over empty shards.",
 )
-def complete_state(original: Call, self: Any, is_loading: bool = False) -> dict[str, Any]:
+def complete_state(
+    original: Call, self: Any, is_loading: bool = False, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
     for param in self.get_parameters():
         if not self.optimizer.state[param]:
             moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
-    state: dict[str, Any] = original(self, is_loading=False)
+    state: dict[str, Any] = original(self, False, *args, **kwargs)  # as if not loading
     return state | loss_scale.entry(self.grad_scaler)
 
 
 @PATCHES.wrap(f"{_DISTRIBUTED}.load_state_dict", reason="Under FSDP it resets the loss scale.")
-def restore_loss_scale(original: Call, self: Any, state_dict: dict[str, Any]) -> None:
+def restore_loss_scale(
+    original: Call, self: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> None:
     loss_scale.restore(self.grad_scaler, state_dict)
-    original(self, state_dict)
+    original(self, state_dict, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -52,7 +56,7 @@ _BARE = "With `--skip-train` it leaves out FSDP, without which a model cannot lo
 @PATCHES.wrap(
     "megatron.training.models.dist_utils.unimodal_build_distributed_models",
     reason=_BARE,
-    since="0.19",
+    since="0.18",
 )
 def sharded_for_evaluation(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
@@ -69,13 +73,15 @@ def _own_name(fsdp: Any, name: str) -> str:
 
 
 @PATCHES.wrap(f"{_MEGATRON_FSDP}.get_parameter", reason=_HALVED)
-def find_in_any_precision(original: Call, self: Any, target: str) -> Any:
-    return original(self, _own_name(self, target))
+def find_in_any_precision(original: Call, self: Any, target: str, *args: Any, **kwargs: Any) -> Any:
+    return original(self, _own_name(self, target), *args, **kwargs)
 
 
 @PATCHES.wrap(f"{_MEGATRON_FSDP}.load_state_dict", reason=_HALVED)
-def load_in_any_precision(original: Call, self: Any, state_dict: Any, **options: Any) -> Any:
-    return original(self, {_own_name(self, k): v for k, v in state_dict.items()}, **options)
+def load_in_any_precision(
+    original: Call, self: Any, state_dict: Any, *args: Any, **options: Any
+) -> Any:
+    return original(self, {_own_name(self, k): v for k, v in state_dict.items()}, *args, **options)
 
 
 @PATCHES.wrap(

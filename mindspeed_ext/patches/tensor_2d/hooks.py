@@ -119,10 +119,12 @@ _SUMS = "Biases and gains get partial gradients, which it sums only under sequen
 
 
 @PATCHES.wrap(f"{_FINALIZE}._allreduce_layernorm_grads", reason=_SUMS, when=_is_either)
-def sum_replicated_gradients(original: Call, model: Any, config: Any, *args: Any) -> None:
+def sum_replicated_gradients(
+    original: Call, model: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
     config = copy.copy(config)
     config.sequence_parallel = True
-    original(model, config, *args)
+    original(model, config, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -158,11 +160,11 @@ _FEW_GROUPS = "It wants a query group for each TP rank, where 2D TP needs one fo
     reason=_FEW_GROUPS,
     when=_wants_2d,
 )
-def allow_few_groups(original: Call, config: Any) -> None:
+def allow_few_groups(original: Call, config: Any, *args: Any, **kwargs: Any) -> None:
     groups = config.num_query_groups or config.num_attention_heads
     config.num_query_groups = groups
     with swapped(config, num_query_groups=lcm(groups, config.tensor_model_parallel_size)):
-        original(config)
+        original(config, *args, **kwargs)
 
 
 @PATCHES.wrap(f"{_TRANSFORMER}.attention.Attention.__init__", reason=_FEW_GROUPS, when=_is_2d)
