@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-dist-train test test-slow test-long test-lane test-between test-newest lint docs setup
+.PHONY: demo demo-dist-train test test-slow test-long test-lane test-between test-newest test-cuda lint docs setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
@@ -57,6 +57,9 @@ test-newest: | $(filter .venv-uv/%,$(UV))
 	$(UV) pip install --quiet --python .venv-newest hypothesis pytest pytest-xdist
 	.venv-newest/bin/mindspeed-ext doctor
 	.venv-newest/bin/pytest -q --numprocesses 2 --dist loadfile -m smoke
+
+test-cuda: $(READY)
+	MINDSPEED_EXT_DEVICE=cuda $(PYTEST) tests/ops/cuda tests/cuda
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

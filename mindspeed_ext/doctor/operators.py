@@ -11,6 +11,7 @@ from torch import Tensor
 from mindspeed_ext import device, ops
 from mindspeed_ext.doctor import blocks, plain
 from mindspeed_ext.doctor.findings import Finding, Level, describe
+from mindspeed_ext.ops.cuda import compiled
 from mindspeed_ext.parallel import attention as shared
 from mindspeed_ext.parallel.attention.documents import positions
 from mindspeed_ext.parallel.groups import ContextGroups, Team
@@ -164,6 +165,23 @@ def _attention_cases() -> dict[str, Case]:
     }
 
 
+def _large_cases() -> dict[str, Case]:
+    """A GPU has other kernels for long blocks, and compiles its own for large tensors."""
+    rows = 1024
+    width, angles = compiled.MIN_ELEMENTS // rows, torch.randn(rows, 1, 1, _SIZE)
+    qkv = [(rows, *shape[1:]) for shape in _QKV]
+    rope = partial(_compare, ops.rope, plain.rope, [(rows, 1, width // _SIZE, _SIZE)])
+    loss = partial(_compare, ops.cross_entropy, plain.cross_entropy, [(rows, width)])
+    return {
+        "attention, long blocks": partial(
+            _compare, blocks.attention, plain.attention, qkv, scale=0.2
+        ),
+        "swiglu, large": partial(_compare, ops.swiglu, plain.swiglu, [(rows, width)]),
+        "rope, large": partial(rope, cos=angles.cos(), sin=angles.sin(), interleaved=False),
+        "cross_entropy, large": partial(loss, target=torch.randint(width, (rows,))),
+    }
+
+
 def _cases() -> dict[str, Case]:
     """Shapes lie within the limits of torch_npu's operators, so that those are what runs."""
     hidden, counts = (_SEQ, _BATCH, _SIZE), [40, 0, 24, 32]
@@ -189,6 +207,7 @@ def _cases() -> dict[str, Case]:
         "permute, unpermute": partial(_compare, _route, plain.route, routed, routing_map=top_2),
         "cross_entropy": partial(loss, target=torch.randint(_VOCAB, (_SEQ,))),
         "cross_entropy, split": _split_loss,
+        **(_large_cases() if device.current().name == "cuda" else {}),
     }
 
 

@@ -1,7 +1,8 @@
-"""Fused operators: one signature each, with an NPU body and a portable one.
+"""Fused operators: one signature each, with a body for NPUs, one for GPUs and a portable one.
 
-The functions here check their arguments and call the function of the same name in `ops.npu`
-(for tensors on an NPU) or `ops.portable`. Layouts are Megatron's. Nothing here imports Megatron.
+The functions here check their arguments and call the function of the same name in `ops.npu` or
+`ops.cuda`, by the tensors' device, or else in `ops.portable`. Layouts are Megatron's. Nothing here
+imports Megatron.
 """
 
 import importlib
@@ -31,14 +32,15 @@ __all__ = [
     "use_body",
 ]
 
+_DEVICES = ("npu", "cuda")
 _forced: str | None = None
 
 
 @contextmanager
 def use_body(name: str | None) -> Iterator[None]:
-    """Force the "npu" or the "portable" bodies, whatever the device. None follows the device."""
+    """Force the "npu", "cuda" or "portable" bodies on any device. None follows the device."""
     global _forced
-    checks.require(name in ("npu", "portable", None), f"unknown op body {name!r}")
+    checks.require(name in (*_DEVICES, "portable", None), f"unknown op body {name!r}")
     previous, _forced = _forced, name
     try:
         yield
@@ -52,7 +54,8 @@ def _load(name: str) -> Any:
 
 
 def _body(tensor: Tensor) -> Any:
-    return _load(_forced or ("npu" if tensor.device.type == "npu" else "portable"))
+    kind = tensor.device.type
+    return _load(_forced or (kind if kind in _DEVICES else "portable"))
 
 
 def attention(

@@ -1,4 +1,4 @@
-"""The fused operators in plain PyTorch, for CPU and CUDA."""
+"""The fused operators in plain PyTorch, for the CPU and for what a device's kernels do not take."""
 
 from mindspeed_ext.ops.portable.flash import attention, attention_block
 from mindspeed_ext.ops.portable.loss import cross_entropy

@@ -38,13 +38,7 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, grad_buffer: Tensor | None) -> Tensor:
-    fused = x.device.type == "cuda" and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
-    if not (fused and x.dtype == weight.dtype):
-        return _RMSNorm.apply(x, weight, eps, grad_buffer)
-    gain = weight.view_as(weight)
-    if grad_buffer is not None and gain.requires_grad:
-        gain.register_hook(lambda grad: deliver(grad, weight, grad_buffer))
-    return F.rms_norm(x, weight.shape, gain, eps)
+    return _RMSNorm.apply(x, weight, eps, grad_buffer)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Matrix products by group, and products that accumulate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 
 import torch
@@ -35,8 +35,11 @@ def _by_expert(grad: Tensor, x: Tensor, counts: Sequence[int]) -> Iterator[tuple
     return zip(grad.to(dtype).split(sizes), x.to(dtype).split(sizes), strict=True)
 
 
-class _LoopKernels(GroupedKernels):
+class LoopKernels(GroupedKernels):
     """One product an expert, written straight into its place in the result."""
+
+    def __init__(self, add: Callable[[Tensor, Tensor, Tensor], None] = add_weight_gradient) -> None:
+        self._add = add
 
     def forward(self, x: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
         return _products(x, weights, counts, transposed=True)
@@ -52,7 +55,7 @@ class _LoopKernels(GroupedKernels):
     ) -> None:
         parts = zip(buffers, _by_expert(grad, x, counts), strict=True)
         for buffer, (grads, rows) in compress(parts, counts):
-            add_weight_gradient(buffer, grads, rows)
+            self._add(buffer, grads, rows)
 
 
 def grouped_linear(
@@ -62,4 +65,4 @@ def grouped_linear(
     *,
     grad_buffers: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    return GroupedLinear.apply(_LoopKernels(), x, counts, grad_buffers, *weights)
+    return GroupedLinear.apply(LoopKernels(), x, counts, grad_buffers, *weights)

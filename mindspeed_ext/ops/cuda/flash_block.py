@@ -1,0 +1,103 @@
+"""Attention to a part of the keys, through the kernels that return their log-sum-exp."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from mindspeed_ext.ops import portable
+from mindspeed_ext.ops.cuda import flash, limits
+from mindspeed_ext.ops.masks import BLIND
+
+Block = tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]
+# cuDNN builds a plan for each shape, so it is not given the odd lengths of documents.
+_CUDNN_MULTIPLE = 512
+
+
+def _flash(
+    inputs: tuple[Tensor, ...],
+    lengths: flash.Sequences,
+    scale: float,
+    window: tuple[int, int],
+    dropout_p: float,
+) -> Block:
+    options = flash.options(scale, window)
+    out, lse, *random, _ = torch.ops.aten._flash_attention_forward(
+        *flash.operands(lengths, *inputs), *lengths, dropout_p, False, False, **options
+    )
+
+    def gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
+        *qkv, out, log_total, grad = tensors
+        operands = flash.operands(lengths, *(x.to(qkv[0].dtype) for x in (grad, *qkv, out)))
+        lse = log_total[..., 0].permute(1, 2, 0).contiguous()
+        lse = lse[0] if lengths.packed else lse
+        grads = torch.ops.aten._flash_attention_backward(
+            *operands, lse, *lengths, dropout_p, False, *random, **options
+        )
+        return tuple(flash.restore(lengths, d, x.shape[3]) for d, x in zip(grads, qkv, strict=True))
+
+    # It is [b, n, s] or, packed, [n, s], and infinite for a query that sees no key.
+    lse = lse.nan_to_num_(torch.nan, BLIND, BLIND)
+    log_total = (lse[None] if lengths.packed else lse).permute(2, 0, 1)[..., None]
+    return flash.restore(lengths, out, inputs[2].shape[3]), log_total, gradients
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """[b, n, s, d], always with the same strides: torch reuses a plan without checking them all."""
+    return limits.aligned(x.contiguous()).permute(1, 2, 0, 3)
+
+
+def _torch_prefers_cudnn(inputs: tuple[Tensor, ...], causal: bool, dropout_p: float) -> bool:
+    """Asked with tensors that need gradients, since the backward kernel has limits of its own."""
+    query, key, _ = inputs
+    if len(query) % _CUDNN_MULTIPLE or len(key) % _CUDNN_MULTIPLE:
+        return False
+    if causal and len(query) != len(key):  # Its diagonal starts at the first query and key.
+        return False
+    q, k, v = (x.permute(1, 2, 0, 3).detach().requires_grad_() for x in inputs)
+    with torch.enable_grad():
+        choice = torch._fused_sdp_choice(q, k, v, None, dropout_p, causal, enable_gqa=True)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
+
+
+def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: float) -> Block:
+    out, lse, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *map(_by_head, inputs), None, True, dropout_p, causal, scale=scale
+    )
+    shape = lse.shape  # Some releases of torch add a last dimension of 1.
+
+    def gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
+        *qkv, out, log_total, grad = tensors
+        operands = (_by_head(x.to(qkv[0].dtype)) for x in (grad, *qkv, out))
+        lse = log_total.permute(1, 2, 0, 3).contiguous().view(shape)
+        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            *operands, lse, seed, offset, None, *lengths, dropout_p, causal, scale=scale
+        )
+        return tuple(d.permute(2, 0, 1, 3) for d in grads)
+
+    return out.permute(2, 0, 1, 3), lse.view(*shape[:3], 1).permute(2, 0, 1, 3), gradients
+
+
+def attention_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    window: tuple[int, int] | None,
+    mask: Tensor | None,
+    bounds: tuple[list[int], list[int]],
+    dropout_p: float,
+) -> Block:
+    inputs, window = (query, key, value), (*(window or flash.FULL),)
+    if mask is None and flash.takes(*inputs):
+        lengths, causal = flash.sequences(*bounds, query.device), window == flash.CAUSAL
+        plain = not lengths.packed and (causal or window == flash.FULL)
+        if plain and _torch_prefers_cudnn(inputs, causal, dropout_p):
+            return _cudnn(inputs, scale, causal, dropout_p)
+        if flash.takes_window(window, lengths):
+            return _flash(inputs, lengths, scale, window, dropout_p)
+    return portable.attention_block(
+        *inputs, scale=scale, window=window, mask=mask, bounds=bounds, dropout_p=dropout_p
+    )
