@@ -1,6 +1,7 @@
 """Time a training step on the fused path, on stock Megatron's local layers and in transformers.
 
 The contenders take turns, step by step, so that a change in the machine's speed hits them all.
+The large cases would not fit a device together, so there one contender runs after another.
 Prints Markdown tables. transformers is left out if it is not installed.
 """
 
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from statistics import median
 
 import step_worker
-from step_cases import CASES, Case
+from step_cases import CASES, LARGE_CASES, Case
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,34 @@ Workers = dict[str, ProcessPoolExecutor]
 Row = tuple[Case, float, dict[str, Result]]
 
 
-def measure(workers: Workers, case: Case, repeats: int, clock: str) -> Row:
-    """The case, the machine's matmul rate at the time, and each contender's medians."""
+def _take_turns(workers: Workers, case: Case, repeats: int, clock: str) -> dict[str, Result]:
     for built in [pool.submit(step_worker.build, name, case) for name, pool in workers.items()]:
         built.result()
-    # The step that measures memory is also the warm-up.
-    peaks = {name: pool.submit(step_worker.peak_bytes).result() for name, pool in workers.items()}
+    peaks = {}
+    for name, pool in workers.items():
+        pool.submit(step_worker.step, clock).result()  # It compiles, and makes Adam's state.
+        peaks[name] = pool.submit(step_worker.peak_bytes).result()
     times: dict[str, list[list[float]]] = {name: [] for name in workers}
     for _ in range(repeats):
         for name, pool in workers.items():
             times[name].append(pool.submit(step_worker.step, clock).result())
-    rate = workers["ours"].submit(step_worker.matmul_rate, case.dtype, clock).result()
+    for pool in workers.values():
+        pool.submit(step_worker.release).result()
     medians = {name: map(median, zip(*times[name], strict=True)) for name in workers}
-    return case, rate, {name: Result(*medians[name], peaks[name]) for name in workers}
+    return {name: Result(*medians[name], peaks[name]) for name in workers}
+
+
+def measure(workers: Workers, case: Case, repeats: int, clock: str) -> Row:
+    """The case, the machine's matmul rate at the time, and each contender's medians."""
+    results: dict[str, Result] = {}
+    alone = [{name: pool} for name, pool in workers.items()]
+    for together in alone if case in LARGE_CASES.values() else [workers]:
+        results |= _take_turns(together, case, repeats, clock)
+    return (
+        case,
+        workers["ours"].submit(step_worker.matmul_rate, case.dtype, clock).result(),
+        results,
+    )
 
 
 def _table(title: str, header: list[str], lines: list[list[str]]) -> str:
@@ -80,7 +96,7 @@ def _positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES | LARGE_CASES, default=list(CASES))
     parser.add_argument("--repeats", type=_positive, default=7, help="timed steps a case")
     parser.add_argument("--threads", type=_positive, default=1, help="CPU threads")
     parser.add_argument(
@@ -106,7 +122,7 @@ def main() -> None:
         rows = []
         for name in args.cases:
             print(f"timing {name}", file=sys.stderr)
-            rows.append(measure(workers, CASES[name], args.repeats, args.clock))
+            rows.append(measure(workers, (CASES | LARGE_CASES)[name], args.repeats, args.clock))
         machine = workers["ours"].submit(step_worker.describe).result()
     rate = median(rate for _, rate, _ in rows)
     heading = f"{machine}; matmul at {rate / 1e9:.0f} GFLOP/s; median of {args.repeats} steps."

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
+from unittest import mock
 
 from step_cases import Case
 
@@ -48,7 +49,8 @@ def _megatron(case: Case, level: int) -> Model:
         "ffn_hidden_size": case.ffn,
         "num_attention_heads": case.heads,
         "num_query_groups": case.kv_heads,
-        "kv_channels": case.hidden // case.heads,
+        "kv_channels": case.channels,
+        "qk_layernorm": case.qk_norm,
         **(
             {"num_moe_experts": case.experts, "moe_router_topk": case.top_k} if case.experts else {}
         ),
@@ -57,8 +59,12 @@ def _megatron(case: Case, level: int) -> Model:
         "params_dtype": getattr(torch, case.dtype),
         "bf16": case.dtype == "bfloat16",
     }
+    if DEVICE == "cuda":  # There stock has fusions of its own, by torch.compile.
+        fields |= {"bias_activation_fusion": True, "cross_entropy_loss_fusion": True}
     flags = {"optimization_level": level}
-    trainer = Trainer(Job(model=fields, flags=flags, seq_length=case.seq, vocab_size=case.vocab))
+    job = Job(model=fields, flags=flags, seq_length=case.seq, vocab_size=case.vocab)
+    with mock.patch("mindspeed_ext.parity.model.set_initial_weights"):  # It draws on the host.
+        trainer = Trainer(job)
     model, optimizer = trainer.models[0], trainer.optimizer
     _initialise(model)
     optimizer.reload_model_params()
@@ -75,8 +81,13 @@ def _transformers(case: Case) -> Model:
     import transformers
 
     moe = {"num_local_experts": case.experts, "num_experts_per_tok": case.top_k}
+    family = "mixtral" if case.experts else "llama"
+    if case.qk_norm:
+        family = "qwen3_moe" if case.experts else "qwen3"
+        moe |= {"num_experts": case.experts, "moe_intermediate_size": case.ffn}
     config = transformers.AutoConfig.for_model(
-        "mixtral" if case.experts else "llama",
+        family,
+        head_dim=case.channels,
         num_hidden_layers=case.layers,
         hidden_size=case.hidden,
         intermediate_size=case.ffn,
@@ -87,7 +98,8 @@ def _transformers(case: Case) -> Model:
         use_cache=False,
         **(moe if case.experts else {}),
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     _initialise(model.to(DEVICE, getattr(torch, case.dtype)).train())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)  # as transformers' Trainer does
 
@@ -105,9 +117,14 @@ def _initialise(model: torch.nn.Module) -> None:
         torch.nn.init.normal_(parameter, *((0.0, 0.02) if parameter.dim() > 1 else (1.0, 0.0)))
 
 
-def build(contender: str, case: Case) -> None:
+def release() -> None:
     _phases.clear()
     gc.collect()
+    if DEVICE != "cpu":
+        torch.get_device_module(DEVICE).empty_cache()
+
+
+def build(contender: str, case: Case) -> None:
     level = _LEVELS.get(contender)
     loss, update = _transformers(case) if level is None else _megatron(case, level)
 
@@ -153,7 +170,9 @@ def peak_bytes() -> int:
 def matmul_rate(dtype: str, clock: str) -> float:
     """FLOP/s of the best of several large products, in `dtype` or fp32, whichever is faster."""
     size = 768 if DEVICE == "cpu" else 8192
-    matrices = [torch.randn(size, size).to(DEVICE, getattr(torch, d)) for d in {dtype, "float32"}]
+    matrices = [
+        torch.randn(size, size, device=DEVICE).to(getattr(torch, d)) for d in {dtype, "float32"}
+    ]
     return 2 * size**3 / min(_seconds(lambda m=m: m @ m.T, clock) for m in matrices * 8)
 
 
