@@ -23,13 +23,16 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Every rank would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-dist-train test test-slow test-long test-lane test-between test-newest test-cuda lint docs setup
+.PHONY: demo demo-dist-train demo-npu-emulator test test-slow test-long test-lane test-between test-newest test-cuda lint docs setup
 
 demo: $(READY)
 	$(VENV)/bin/mindspeed-ext demo $(if $(value TEXT),"$$TEXT")
 
 demo-dist-train: $(READY)
 	sh examples/dist_train.sh
+
+demo-npu-emulator: $(READY) $(VENV)/torch_npu_wheel/.ready
+	$(VENV)/bin/python -m tests.npu_emulator.demo
 
 test: $(TEST_READY)
 	$(PYTEST) -m "not slow"

@@ -105,7 +105,7 @@ def _receive(receiver: Connection) -> Any:
     import torch
 
     try:
-        return torch.load(io.BytesIO(receiver.recv_bytes()), weights_only=False)
+        return torch.load(io.BytesIO(receiver.recv_bytes()), "cpu", weights_only=False)
     except EOFError:
         return "failure", "it died"
 

@@ -18,7 +18,12 @@ from pathlib import Path
 import torch
 
 _PACKAGES = ("/mindspeed_ext/", "/mindspeed/", "/megatron/")
-_PLUMBING = ("mindspeed_ext/patching/", "mindspeed_ext/device/", "mindspeed_ext/run.py")
+_PLUMBING = (
+    "mindspeed_ext/patching/",
+    "mindspeed_ext/device/",
+    "mindspeed_ext/run.py",
+    "mindspeed_ext/patches/agreement/",
+)
 
 
 class Counts:

@@ -44,11 +44,11 @@ def _call(module, name, args, kwargs):
     return getattr(fn, "npu_body", fn)(*args, **kwargs)
 
 
-def _ranks(fn, world_size, args, timeout):
-    ranks = importlib.import_module("tests.ranks")
-    forkserver.set_forkserver_preload(local_ranks.preloaded())  # stubs survive a fork
+def _with_ranks(*request):
+    importlib.import_module("tests.ranks")
+    forkserver.set_forkserver_preload(local_ranks.preloaded())  # the stubs survive a fork
     forkserver.ensure_running()
-    return ranks.run_ranks(fn, world_size, *args, timeout=timeout)
+    return _call(*request)
 
 
 def _in_fork(request):
@@ -75,7 +75,8 @@ def serve(connection):
             way, request = pickle.loads(connection.recv_bytes())
         except EOFError:
             os._exit(0)
-        connection.send_bytes(_in_fork(request) if way == "call" else _outcome(_ranks, request))
+        reply = _in_fork(request) if way == "call" else _outcome(_with_ranks, request)
+        connection.send_bytes(reply)
 
 
 if __name__ == "__main__":

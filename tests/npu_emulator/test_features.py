@@ -9,7 +9,7 @@ from mindspeed_ext.parity.job import MultimodalJob
 from mindspeed_ext.patches import release
 from tests import ranks
 from tests.dist_train import configs
-from tests.npu_emulator import testing
+from tests.npu_emulator import counts, testing
 from tests.parity.test_layouts import FULL_RECOMPUTE, GPT2, MOE, SHARDED, TIED, layout
 from tests.patches.context_parallel import test_parity as cp
 from tests.patches.context_parallel import training as cp_training
@@ -83,3 +83,27 @@ def test_matches_the_cpu(job):
 def test_dist_train_matches_the_cpu(tmp_path, words):
     fields = BRIEF | {"seq_length": 8, "model": {"num_layers": 2}}
     assert failures(MultimodalJob.for_config(configs.write(tmp_path, words), **fields)) == []
+
+
+def _counted_step(job):
+    from mindspeed_ext.parity.trainer import Trainer
+
+    trainer = Trainer(job)
+    for number in range(2):
+        with counts.counting() as counted:
+            for model in trainer.models:
+                model.zero_grad_buffer()
+            trainer.optimizer.zero_grad()
+            trainer.run_schedule(number)
+            trainer.optimizer.step()
+    return [counted.total(kind) for kind in ("launches", "synchronisations")]
+
+
+@lane
+@pytest.mark.parametrize("ddp", [{}, SHARDED], ids=["replicated", "distributed"])
+def test_a_steps_launches_do_not_grow_with_the_experts(ddp):
+    """Each token takes all experts, so that none is idle."""
+    models = [MOE_BF16 | {"num_moe_experts": n, "moe_router_topk": n} for n in (8, 32)]
+    jobs = [job(layout(ep=2), model | {"add_bias_linear": False}, ddp=ddp) for model in models]
+    few, many = (testing.run_ranks(_counted_step, 2, each) for each in jobs)
+    assert few == many

@@ -3,12 +3,16 @@
     @on_npu                          # the body runs in a process that has imported torch_npu
     def test_something(): ...
 
-    call(fn, *args)                  # the same for a module-level function; values are pickled
+    @with_npu_ranks                  # the ranks that the body starts are emulated ones
+    def test_a_job(): ...
+
+    call(fn, *args)                  # as `on_npu`, for a module-level function; values are pickled
+    launch(fn, *args)                # and for one that starts ranks
     run_ranks(fn, world_size, *args) # as in tests.ranks: the adaptor is on, and a world is made
     python("-c", code)               # a new interpreter, for what happens at import
     torchrun(2, script, *args)       # the command line
 
-The first three fork a preloaded process, so they are cheap and share no state.
+All but the last two fork a preloaded process, so they are cheap and share no state.
 """
 
 import atexit
@@ -21,6 +25,7 @@ import tempfile
 
 import pytest
 
+from tests import ranks
 from tests.npu_emulator import host
 from tests.ranks import RankError
 
@@ -80,17 +85,25 @@ def call(fn, *args, **kwargs):
     return value
 
 
-def run_ranks(fn, world_size, *args, timeout=120):
-    succeeded, value = _ask("ranks", fn, world_size, args, timeout)
+def launch(fn, *args, **kwargs):
+    succeeded, value = _ask("ranks", fn.__module__, fn.__name__, args, kwargs)
     if not succeeded:
         raise RankError(value.rpartition("RankError: ")[2])
     return value
 
 
-def on_npu(test):
+def run_ranks(fn, world_size, *args, timeout=120):
+    return launch(ranks.run_ranks, fn, world_size, *args, timeout=timeout)
+
+
+def _remote(way, test):
     @functools.wraps(test)
     def remote(*args, **kwargs):
-        call(test, *args, **kwargs)
+        way(test, *args, **kwargs)
 
     remote.npu_body = test
     return remote
+
+
+on_npu = functools.partial(_remote, call)
+with_npu_ranks = functools.partial(_remote, launch)

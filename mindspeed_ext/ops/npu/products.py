@@ -11,6 +11,7 @@ from torch import Tensor
 from mindspeed_ext.ops import portable
 from mindspeed_ext.ops.grouped import GroupedKernels, GroupedLinear
 from mindspeed_ext.ops.npu.limits import fusable
+from mindspeed_ext.ops.portable.products import LoopKernels
 from mindspeed_ext.ops.transfer import upload
 
 _MAX_GROUPS = 1024
@@ -115,6 +116,7 @@ def grouped_linear(
     grad_buffers: Sequence[Tensor] | None = None,
 ) -> Tensor:
     fits = 1 < len(weights) <= _MAX_GROUPS and max(weights[0].shape) < _INNER_LIMIT
-    if not (fits and fusable(x, *weights)):
-        return portable.grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
-    return GroupedLinear.apply(_GroupedMatmul(), x, counts, grad_buffers, *weights)
+    kernels = (
+        _GroupedMatmul() if fits and fusable(x, *weights) else LoopKernels(add_weight_gradient)
+    )
+    return GroupedLinear.apply(kernels, x, counts, grad_buffers, *weights)

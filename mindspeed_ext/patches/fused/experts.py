@@ -1,4 +1,4 @@
-"""`SequentialMLP` through `ops.grouped_linear`, reading each expert's own parameters."""
+"""The experts and their router through `ops.grouped_linear`, on their own parameters."""
 
 from collections.abc import Callable
 from functools import partial
@@ -90,3 +90,25 @@ def forward(
     counts = tokens_per_expert.tolist()
     fc1, fc2 = (partial(_grouped, layers, counts) for layers in linears)
     return mlp.feed_forward(experts[0], fc1, fc2, x, probs)
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.moe.router.Router.gating",
+    reason="Gradient-accumulation fusion leaves out the router's weight.",
+)
+def gating(original: Callable[..., Tensor], router: Any, input: Tensor) -> Tensor:
+    weight, config = router.weight, router.config
+    plain = (
+        config.gradient_accumulation_fusion
+        and (input.device, input.dtype) == (weight.device, weight.dtype)
+        and config.moe_router_dtype is None
+        and getattr(router, "bias", None) is None
+        and not torch.is_autocast_enabled(input.device.type)
+    )
+    buffers = main_grads.of([weight]) if plain else None
+    if not buffers:
+        return original(router, input)
+    rows = input.flatten(0, -2)
+    logits = ops.grouped_linear(rows, [weight], [len(rows)], grad_buffers=buffers)
+    main_grads.mark_when_filled([weight], logits)
+    return logits.unflatten(0, input.shape[:-1])
