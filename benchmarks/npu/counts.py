@@ -74,14 +74,14 @@ def train(command: list[str], log: Path, paths: list[Path], **variables: str) ->
 
 
 def count(name: str, side: str, folder: Path, options: argparse.Namespace) -> str:
-    """Our run writes the weights that both start from."""
+    """A row of the table. Ours goes first, and writes the weights that both start from."""
     job, counts, weights = JOBS[name], folder / f"{name}-{side}", folder / f"{name}-weights"
     emulator = [sys.executable, "-m", "tests.npu_emulator", f"--nproc-per-node={job.ranks}"]
     script = ["-m", LAUNCHERS[side], str(options.megatron / "pretrain_gpt.py")]
     flags = f"{COMMON} {job.flags} {job.theirs if side == 'MindSpeed' else ''}".split()
     paths = [ROOT, options.megatron, *filter(None, [options.mindspeed])]
     if options.mindspeed:
-        if side == "ours":
+        if not weights.exists():
             untrained = ["--lr=0", "--train-iters=1", "--no-save-optim", "--save-interval=1"]
             saving = [*emulator, *script, *flags, *untrained, f"--save={weights}"]
             train(saving, weights.with_suffix(".log"), paths)

@@ -66,6 +66,12 @@ def gmm_backward(grads, xs, weights, ends, list_type):
     return d_x, [d_weight], []
 
 
+def registered_gmm(original, x, weight, bias, group_list, group_type, gemm_fusion):
+    """What MindSpeed registers as this operator, without the detour through the dispatcher."""
+    function = importlib.import_module("mindspeed.ops.gmm").GMMFunction
+    return function.apply(original, x, weight, bias, (group_list, group_type, gemm_fusion, 0, 1))
+
+
 OPERATORS = SimpleNamespace(
     npu_matmul_add_fp32=matmul_add,
     npu_ring_attention_update=ring_update,
@@ -80,7 +86,8 @@ if __name__ == "__main__":
     for module in ("", ".ge", ".core", ".core.utils", *(f".ge_concrete_graph{m}" for m in graph)):
         sys.modules[f"torchair{module}"] = MagicMock()  # only for compiled graphs
     del sys.argv[0]
-    # Our run has built the dataset helpers, for this Python.
     importlib.import_module("mindspeed.megatron_adaptor")
+    torch.ops.mindspeed.npu_gmm = registered_gmm
+    # Our run has built the dataset helpers, for this Python.
     importlib.import_module("megatron.core.datasets.utils").compile_helpers = lambda: None
     runpy.run_path(sys.argv[0], run_name="__main__")
