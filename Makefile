@@ -3,10 +3,11 @@ MEGATRON ?= 0.21.0
 UV ?= .venv-uv/bin/uv
 
 # Release: Python, torch, and the torch_npu wheel that the NPU code is tested against, if any.
+# torch_npu has no build for Python 3.15, and the older releases come with Ascend's older Pythons.
 STACK_0.12.1 := 3.10 2.7.1 2.7.1
 STACK_0.16.1 := 3.11 2.13.0
 STACK_0.19.0 := 3.12 2.13.0
-STACK_0.21.0 := 3.12 2.13.0 2.13.0
+STACK_0.21.0 := 3.14 2.13.0 2.13.0
 STACK := $(or $(STACK_$(MEGATRON)),$(error MEGATRON must be 0.12.1, 0.16.1, 0.19.0 or 0.21.0))
 PYTHON := $(word 1,$(STACK))
 TORCH := $(word 2,$(STACK))
@@ -53,9 +54,9 @@ test-between: $(READY)
 		megatron-core==$(or $(RELEASE),$(error name a RELEASE, such as 0.17.1))
 	PYTHONPATH=$(CURDIR)/$(VENV)/between/$(RELEASE) $(PYTEST) -m smoke
 
-# What `pip install .` gives today: nothing is pinned.
+# What `pip install .` gives today, on the newest Python: nothing is pinned.
 test-newest: | $(filter .venv-uv/%,$(UV))
-	PYENV_VERSION=$(PYTHON) $(UV) venv --quiet --clear --python $(PYTHON) .venv-newest
+	PYENV_VERSION=3.15 $(UV) venv --quiet --clear --python 3.15 .venv-newest
 	$(UV) pip install --quiet --python .venv-newest .
 	$(UV) pip install --quiet --python .venv-newest hypothesis pytest pytest-xdist
 	.venv-newest/bin/mindspeed-ext doctor
@@ -76,7 +77,7 @@ setup: $(TEST_READY)
 
 .venv-uv/bin/uv:
 	python3 -m venv .venv-uv
-	.venv-uv/bin/pip install --quiet uv==0.14.0
+	.venv-uv/bin/pip install --quiet uv==0.14.1
 
 $(READY): requirements/dev.txt pyproject.toml | $(filter .venv-uv/%,$(UV))
 	@echo "Setting up $(VENV): Python $(PYTHON), torch $(TORCH), megatron-core $(MEGATRON)"
