@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.parallel.attention.documents import Documents, positions
 from mindspeed_ext.patches.context_parallel.limits import is_ours
+from mindspeed_ext.patches.fused.packing import on_host
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -18,10 +20,11 @@ _UNCUT = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 
 def packed_indices(cu_seqlens: Tensor, tokens: int, size: int, rank: int) -> Tensor:
     """The tokens that `rank` takes from a packed batch, given its padded cumulative lengths."""
-    bounds = cu_seqlens.flatten().tolist()
+    bounds = on_host(cu_seqlens)
     documents = Documents.packed(bounds, bounds, tokens)
     documents.require_cut(size)
-    return positions(documents.slots, range(rank, rank + 1), size).to(cu_seqlens.device, copy=True)
+    indices = positions(documents.slots, range(rank, rank + 1), size)
+    return upload(indices.clone(), cu_seqlens.device)
 
 
 def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

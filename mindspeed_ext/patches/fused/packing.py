@@ -1,14 +1,16 @@
-"""Megatron's packed sequences, which may have padding after each sequence."""
+"""Packed sequences: Megatron's, which may have padding after each, and a microbatch's documents."""
 
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
+from mindspeed_ext.ops.transfer import upload
 
 
 @once_per_tensor
@@ -16,24 +18,56 @@ def on_host(cu_seqlens: Tensor) -> list[int]:
     return cu_seqlens.flatten().tolist()
 
 
+def is_bounds(mask: Tensor | None) -> bool:
+    """Whether the mask argument holds cumulative lengths, as under `--reset-attention-mask`."""
+    return mask is not None and mask.dim() == 1 and mask.dtype == torch.int64
+
+
+def document_bounds(mask: Tensor | None, query: Tensor, ranks: int = 1) -> list[int] | None:
+    """Those lengths, if it does. `ranks` share each sample of `query` [s, b, n, d]."""
+    if not is_bounds(mask):
+        return None
+    bounds, length, samples = on_host(mask), len(query) * ranks, query.shape[1]
+    if bounds[-1] != length * samples:
+        raise ConfigError(
+            f"--reset-attention-mask found the documents of a batch of {bounds[-1]} tokens, but "
+            f"attention got {samples} x {length}; give the model an attention_mask that fits"
+        )
+    return bounds
+
+
+def end_to_end(x: Tensor) -> Tensor:
+    """[s, b, ...] as [b x s, ...], one sample after another."""
+    return x.transpose(0, 1).flatten(0, 1)
+
+
+def side_by_side(x: Tensor, samples: int) -> Tensor:
+    """The inverse of `end_to_end`."""
+    return x.unflatten(0, (samples, -1)).transpose(0, 1)
+
+
 def _real_rows(x: Tensor, cu_seqlens: Tensor, padded: Tensor | None) -> Tensor | None:
     """The rows of `x` that are not padding, or None if they all are real."""
+    return _rows(cu_seqlens, on_host(cu_seqlens if padded is None else padded), len(x), x.device)
+
+
+@once_per_tensor
+def _rows(cu_seqlens: Tensor, slots: list[int], tokens: int, device: torch.device) -> Tensor | None:
     bounds = on_host(cu_seqlens)
-    slots = bounds if padded is None else on_host(padded)
-    if slots == bounds and bounds[-1] == len(x):
+    if slots == bounds and bounds[-1] == tokens:
         return None
     lengths = [end - start for start, end in pairwise(bounds)]
     room = [end - start for start, end in pairwise(slots)]
     fits = len(room) == len(lengths) and all(
         0 <= n <= m for n, m in zip(lengths, room, strict=True)
     )
-    if not fits or slots[-1] > len(x):
+    if not fits or slots[-1] > tokens:
         raise ConfigError(
             f"packed sequences with cu_seqlens {bounds}, padded to {slots}, "
-            f"do not fit {len(x)} tokens"
+            f"do not fit {tokens} tokens"
         )
-    runs = [torch.arange(start, start + n) for start, n in zip(slots, lengths, strict=False)]
-    return torch.cat(runs).to(x.device)
+    runs = [np.arange(start, start + n) for start, n in zip(slots, lengths, strict=False)]
+    return upload(np.concatenate(runs), device)
 
 
 def attend_packed(
