@@ -10,6 +10,7 @@ from mindspeed_ext.features.checkpoints import Checkpoints
 from mindspeed_ext.features.compatibility import Compatibility
 from mindspeed_ext.features.context_parallel import ContextParallel
 from mindspeed_ext.features.dist_train import DistTrain
+from mindspeed_ext.features.documents import Documents
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.fewer_syncs import FewerSyncs
 from mindspeed_ext.features.flash_attention import FlashAttention
@@ -45,6 +46,7 @@ BUILT_IN: list[type[Feature]] = [
     FusedAdamW,
     FewerSyncs,
     CpuTuning,
+    Documents,
     ContextParallel,
     TensorParallel2D,
     ExpertGroups,

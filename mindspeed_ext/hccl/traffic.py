@@ -108,7 +108,8 @@ class Traffic:
         if job.group_query_attention and job.num_query_groups < self.layout.tp:
             width = max(width, job.qkv_width)  # gathered, then cut again
         # The first TP rank broadcasts each batch, whole, with its mask.
-        per_token = max(_INT64, job.seq_length * job.create_attention_mask_in_dataloader)
+        has_mask = job.create_attention_mask_in_dataloader and not job.reset_attention_mask
+        per_token = max(_INT64, job.seq_length * has_mask)
         batch = job.micro_batch_size * job.seq_length * per_token
         replicated = self._replicated_per_layer * (job.num_layers + 1) * _FP32
         return max(self._tokens * width * job.activation_bytes, batch, replicated)

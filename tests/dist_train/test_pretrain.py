@@ -106,6 +106,18 @@ def test_loop_logs_what_one_process_does(tmp_path):
     assert "Balancing each global batch" in (tmp_path / "split" / "rank0.log").read_text()
 
 
+@pytest.mark.slow
+def test_documents_stay_apart_in_the_text_model(tmp_path):
+    flags = "--vocab-size 102 --init-method-std 0.3"  # by release, "e" or "f" ends a document
+    whole = losses(train(tmp_path / "whole", "", flags))
+    flags += " --reset-attention-mask"
+    alone = losses(train(tmp_path / "alone", "", flags))
+    assert alone != pytest.approx(whole, rel=1e-4)
+    for words, more in (("vit:1 gpt:2,cp2", ""), ("vit:gpt gpt:2,pp2", "--balanced")):
+        split = train(tmp_path / "split", words, f"{flags} --micro-batch-size 1 {more}")
+        assert losses(split) == pytest.approx(alone, rel=1e-5)
+
+
 def resumed(folder, first, second, flags, only_second=""):
     """A whole run, and one that goes on after it died while the GPT was saving iteration 4."""
     saved = folder / "saved"

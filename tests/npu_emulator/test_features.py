@@ -13,6 +13,7 @@ from tests.npu_emulator import counts, testing
 from tests.parity.test_layouts import FULL_RECOMPUTE, GPT2, MOE, SHARDED, TIED, layout
 from tests.patches.context_parallel import test_parity as cp
 from tests.patches.context_parallel import training as cp_training
+from tests.patches.documents import training as documents
 from tests.patches.sharded.runs import BF16, FP16, OFFLOAD, OVERLAP
 from tests.patches.tensor_2d.jobs import two_d
 
@@ -25,6 +26,8 @@ def _train(job):
 
     if isinstance(job, cp_training.BatchJob):
         return cp_training.train(job)
+    if isinstance(job, documents.DocumentsJob):
+        return documents.train(job)
     return (multimodal if isinstance(job, MultimodalJob) else trainer).train(job)
 
 
@@ -62,6 +65,8 @@ CASES = [
     case("ring-packed", lane, cp.job(2, 2, f"{cp.CP} CP2", flags=cp.OVERLAP, **cp.PACKED)),
     case("ulysses-packed", lane, cp.job(2, 2, cp.CP, flags=cp.ULYSSES, **cp.PACKED)),
     case("packed", lane, replace(cp.job(1, 1, "", **cp.PACKED), steps=1)),
+    case("documents-pp", lane, documents.job(2, layout(pp=2), BF16)),
+    case("documents-ring", slow, documents.job(2, layout(context_parallel_size=2))),
     case("2d-tp", slow, two_d(2, 2, flags={"enable_overlap_ag_with_matmul": True}, steps=1)),
     case("2d-tp-sums", lane, two_d(1, 2, flags={"enable_overlap_matmul_with_rs": True})),
     case("stage-1", lane, job(layout(), ddp=OVERLAP, flags={"zero_stage": 1})),

@@ -14,7 +14,7 @@ from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attenti
 from mindspeed_ext.parallel.groups import ContextGroups
 from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.fused import attention as fused
-from mindspeed_ext.patches.fused.packing import on_host
+from mindspeed_ext.patches.fused.packing import document_bounds, end_to_end, on_host, side_by_side
 from mindspeed_ext.patches.groups import extra, state
 from mindspeed_ext.patches.windows import ATTENTION, build_with
 from mindspeed_ext.patching import PatchSet, bind
@@ -81,6 +81,12 @@ def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor
     mask, packing, size = given["attention_mask"], given["packed_seq_params"], groups.whole.size
     options = fused.options(module)
     hidden = Hidden(fused.is_causal(module, packed=packing is not None))
+    if packing is None and (bounds := document_bounds(mask, query, size)):
+        samples = (len(query) * size,) * query.shape[1]
+        options["documents"] = (Documents(samples, samples, tuple(bounds)),) * 2
+        query, key, value = (end_to_end(x)[:, None] for x in (query, key, value))
+        out = attention(query, key, value, groups, Hidden(causal=True), **options)
+        return side_by_side(out[:, 0], len(samples))
     if packing is None:
         if mask is not None:
             hidden = _arranged(mask, groups, len(query), len(key))

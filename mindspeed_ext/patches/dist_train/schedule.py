@@ -10,6 +10,7 @@ from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 from mindspeed_ext.patches.dist_train.optimizer import check_shared
+from mindspeed_ext.patches.documents.relay import with_bounds
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -145,7 +146,7 @@ class _Work:
     def __init__(self, name: str, step: Any, data: Any, model: Any, microbatches: int) -> None:
         from megatron.core.utils import get_model_config
 
-        self.here, self.name, self.step, self.data = state.require_session(), name, step, data
+        self.here, self.name = state.require_session(), name
         self.model, self.microbatches, self.config = model, microbatches, get_model_config(model)
         placement = self.here.placement
         own, last = placement.config.named(name), placement.last_stage(placement.config.last.name)
@@ -158,6 +159,8 @@ class _Work:
         for setting in _UNSUPPORTED:
             if getattr(self.config, setting, None):
                 raise ConfigError(f"--dist-train does not support {setting}.")
+        with state.use(name):
+            self.step, self.data = with_bounds(step, data, microbatches)
 
     def begin_training(self) -> None:
         self.trains = torch.is_grad_enabled()

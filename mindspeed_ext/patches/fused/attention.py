@@ -12,7 +12,13 @@ from torch import Tensor
 from mindspeed_ext import ops
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
-from mindspeed_ext.patches.fused.packing import attend_packed
+from mindspeed_ext.patches.fused.packing import (
+    attend_packed,
+    document_bounds,
+    end_to_end,
+    is_bounds,
+    side_by_side,
+)
 from mindspeed_ext.patches.windows import ATTENTION
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -57,6 +63,7 @@ def unsupported(module: Any, given: dict[str, Any]) -> str | None:
         "a format other than thd": packing is not None and packing.qkv_format != "thd",
         "a mask that is not boolean or differs between heads": packing is None
         and mask is not None
+        and not is_bounds(mask)
         and (mask.dtype != torch.bool or mask.shape[-3:-2].numel() > 1),
     }
     return next((need for need, needed in needs.items() if needed), None)
@@ -95,16 +102,19 @@ def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: 
 
     attend: Callable[..., Tensor] = partial(ops.attention, **options(module))
     with dropout_stream(module):
-        if packing is None:
-            out = attend(query, key, value, **_masking(module, given["attention_mask"], query, key))
-        else:
+        if packing is not None:
             causal = is_causal(module, packed=True)
             out = attend_packed(partial(attend, causal=causal), query, key, value, packing)
+        elif bounds := document_bounds(given["attention_mask"], query):
+            out = attend(*map(end_to_end, (query, key, value)), causal=True, cu_seqlens_q=bounds)
+            out = side_by_side(out, query.shape[1])
+        else:
+            out = attend(query, key, value, **_masking(module, given["attention_mask"], query, key))
     return out.flatten(-2).contiguous()
 
 
 def drop_dataloader_mask(args: Namespace) -> None:
     """Stop the data loader from building an s x s mask a sample, if it would only say "causal"."""
     window = getattr(args, "window_size", None)
-    if not (args.reset_attention_mask or args.spec or (window and window[1] > 0)):
+    if not (args.spec or (window and window[1] > 0)):
         args.create_attention_mask_in_dataloader = False

@@ -43,13 +43,12 @@ def test_a_flag_with_nothing_to_do_is_refused(feature, name, right, wrong):
         ({"window_size": (8, 0)}, False),
         ({"optimization_level": 0, "use_flash_attn": True}, False),
         ({"optimization_level": 0}, True),
-        ({"reset_attention_mask": True}, True),
         ({"window_size": (8, 2)}, True),
         ({"spec": ["my.module", "my_spec"]}, True),
     ],
 )
 def test_the_data_loader_builds_a_mask_only_when_it_matters(changes, builds_mask):
-    args = Namespace(optimization_level=2, reset_attention_mask=False, spec=None)
+    args = Namespace(optimization_level=2, spec=None)
     vars(args).update(changes, create_attention_mask_in_dataloader=True)
     FlashAttention().prepare_args(args)
     assert args.create_attention_mask_in_dataloader is builds_mask

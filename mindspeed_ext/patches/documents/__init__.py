@@ -1,0 +1,1 @@
+"""Where documents end, from the batch to every attention layer."""
