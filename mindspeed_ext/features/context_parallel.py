@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.context_parallel import attention, batches, limits
+from mindspeed_ext.patches.context_parallel import attention, batches, dropout, limits
 from mindspeed_ext.patches.fused.attention import drop_dataloader_mask
 from mindspeed_ext.patching import PatchManager
 
@@ -20,5 +20,5 @@ class ContextParallel(Feature):
             drop_dataloader_mask(args)
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (attention, batches):
+        for module in (attention, batches, dropout):
             module.PATCHES.register(patch_manager)

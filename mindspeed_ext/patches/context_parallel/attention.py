@@ -1,11 +1,8 @@
 """Local attention over a sequence that several ranks share."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
@@ -13,6 +10,7 @@ from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
 from mindspeed_ext.parallel.groups import ContextGroups
 from mindspeed_ext.patches.context_parallel import limits
+from mindspeed_ext.patches.context_parallel.dropout import own_draws
 from mindspeed_ext.patches.fused import attention as fused
 from mindspeed_ext.patches.fused.packing import document_bounds, end_to_end, on_host, side_by_side
 from mindspeed_ext.patches.groups import extra, state
@@ -53,24 +51,6 @@ def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwarg
         config.cp_comm_type = kinds
 
 
-@contextmanager
-def _own_draws(rank: int, device: torch.device) -> Iterator[None]:
-    """Megatron gives all ranks of a sequence one stream of random numbers; here each has its own.
-
-    The shared stream moves on by one draw on every rank, so recomputation and checkpoints, which
-    restore that stream, repeat these draws too.
-    """
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    state = generator.get_state()
-    digest = hashlib.blake2b(state.numpy().tobytes(), digest_size=7, key=str(rank).encode())
-    generator.manual_seed(int.from_bytes(digest.digest(), "little"))
-    try:
-        yield
-    finally:
-        generator.set_state(state)
-        torch.rand(1, device=device)
-
-
 def _documents(cu_seqlens: Tensor, padded: Tensor | None, tokens: int) -> Documents:
     bounds = on_host(cu_seqlens)
     return Documents.packed(bounds, bounds if padded is None else on_host(padded), tokens)
@@ -108,5 +88,5 @@ def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: 
     groups = extra.context_groups(module.context_kind)
     if fused.options(module)["dropout_p"] == 0:
         return _attend(module, given, groups).flatten(-2).contiguous()
-    with fused.dropout_stream(module), _own_draws(groups.whole.index, given["query"].device):
+    with fused.dropout_stream(module), own_draws(groups.whole.index, given["query"].device):
         return _attend(module, given, groups).flatten(-2).contiguous()
