@@ -3,7 +3,19 @@
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.megatron_fixes import gradients, optimizer_step, sharding
+from mindspeed_ext.patches.megatron_fixes import (
+    gradients,
+    losses,
+    model_flags,
+    mtp,
+    optimizer_step,
+    recompute,
+    residuals,
+    router,
+    sharding,
+    stages,
+    validation,
+)
 from mindspeed_ext.patching import PatchManager
 
 
@@ -11,6 +23,21 @@ class MegatronFixes(Feature):
     name = "megatron-fixes"
     level = 0
 
+    def prepare_args(self, args: Namespace) -> None:
+        model_flags.refuse_contradictions(args)
+
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (gradients, optimizer_step, sharding):
+        for module in (
+            gradients,
+            losses,
+            model_flags,
+            mtp,
+            optimizer_step,
+            recompute,
+            residuals,
+            router,
+            sharding,
+            stages,
+            validation,
+        ):
             module.PATCHES.register(patch_manager)

@@ -65,12 +65,16 @@ def _tensor_errors(expected: list[Piece], ranks: list[list[Piece]]) -> Iterator[
     whole = {piece.key: torch.empty(piece.global_shape) for piece in expected}
     for piece in expected:
         whole[piece.key][piece.index] = piece.data
+    # A gradient that is zero in theory, such as that of the keys' bias, holds only rounding.
+    noise = 1e-6 * max(float(tensor.abs().max()) for tensor in whole.values())
     seen = {key: torch.zeros_like(tensor, dtype=torch.bool) for key, tensor in whole.items()}
     for rank, pieces in enumerate(ranks):
         for piece in pieces:
             seen[piece.key][piece.index] = True
             layer = "".join(f"[{i}]" for i in piece.index if isinstance(i, int))
-            error = _error(piece.data, whole[piece.key][piece.index])
+            right = whole[piece.key][piece.index]
+            both_zero = bool((torch.stack([piece.data, right]).abs() < noise).all())
+            error = 0.0 if both_zero else _error(piece.data, right)
             yield error, f"rank {rank}, {piece.key}{layer}"
     for key, mask in seen.items():
         if not mask.all():

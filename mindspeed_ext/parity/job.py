@@ -34,9 +34,23 @@ class Job:
     micro_batch_size: int = 2
     seq_length: int = 16
     vocab_size: int = 96
+    #: Loss masks differ between samples. Of four microbatches, one counts one token, and one none.
+    uneven: bool = False
+    #: The model is told that each of those samples ends in padding.
+    padded: bool = False
+    #: A sample holds several documents, which are "masked" from each other, or "packed" into one
+    #: row a microbatch. Each is a multiple of a quarter of the sequence.
+    documents: str = ""
+    #: Parameters whose checkpoint key contains one of these are not trained.
+    freeze: tuple[str, ...] = ()
+    #: This many microbatches in a row go through the model at once: on as many replicas, or
+    #: joined on fewer. A loss over the global batch depends on that number.
+    concurrent: int = 1
+    #: Norms and attention to packed documents are computed without our layers.
+    plain: bool = False
 
     def oracle(self) -> "Job":
-        """The same model and data in one process, on stock layers."""
+        """The same model and data in one process, at optimization level 0."""
         return Job(
             model=self.model,
             gpt=self.gpt,
@@ -48,6 +62,12 @@ class Job:
             micro_batch_size=self.micro_batch_size,
             seq_length=self.seq_length,
             vocab_size=self.vocab_size,
+            uneven=self.uneven,
+            padded=self.padded,
+            documents=self.documents,
+            freeze=self.freeze,
+            concurrent=self.concurrent,
+            plain=True,
         )
 
 

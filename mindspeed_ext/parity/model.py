@@ -8,11 +8,12 @@ import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import TransformerConfig
 
+from mindspeed_ext.parity import plain
 from mindspeed_ext.parity.job import Job, Piece
 from mindspeed_ext.patches.chunks import accepted as accepted
-from mindspeed_ext.patches.chunks import gpt_chunks, shards
+from mindspeed_ext.patches.chunks import gpt_chunks, sharded_states, shards
 
-_DEFAULTS = {
+DEFAULTS = {
     "num_layers": 4,
     "hidden_size": 32,
     "ffn_hidden_size": 48,
@@ -35,7 +36,7 @@ _DEFAULTS = {
 
 
 def transformer_config(job: Job) -> Any:
-    fields = {**accepted(TransformerConfig, **_DEFAULTS), **job.model, **job.layout}
+    fields = {**accepted(TransformerConfig, **DEFAULTS), **job.model, **job.layout}
     fields.setdefault("pipeline_dtype", fields.get("params_dtype", torch.float32))
     return TransformerConfig(**fields)
 
@@ -48,8 +49,19 @@ def build_chunks(job: Job, config: Any) -> list[Any]:
     for chunk in chunks:
         chunk.model_type = ModelType.encoder_or_decoder
         chunk.cuda(torch.cuda.current_device())
-    set_initial_weights(chunks)
+    prepare(job, chunks)
     return chunks
+
+
+def prepare(job: Job, chunks: list[Any]) -> None:
+    """Set the weights, and freeze those that the job names."""
+    set_initial_weights(chunks)
+    for chunk, state in zip(chunks, sharded_states(chunks), strict=True):
+        for name, parameter in chunk.named_parameters():
+            if any(part in state[name].key for part in job.freeze):
+                parameter.requires_grad_(False)
+        if job.plain:
+            plain.substitute(chunk)
 
 
 def set_initial_weights(chunks: list[Any]) -> None:

@@ -46,7 +46,7 @@ class MultimodalTrainer(Trainer):
         names = [dist_train.get_dist_model_config().name] if state.is_on() else job.names
         chunk = captioner.Captioner({name: self._part(name) for name in names})
         chunk.model_type = ModelType.encoder_or_decoder
-        model.set_initial_weights([chunk.cuda(torch.cuda.current_device())])
+        model.prepare(job, [chunk.cuda(torch.cuda.current_device())])
         return chunk.config, [chunk]
 
     def _of_guests(self, method: str) -> list[Any]:

@@ -136,14 +136,19 @@ class Trainer:
     def run_schedule(self, number: int, forward_only: bool = False) -> list[Any]:
         job = self.job
         replicas = parallel_state.get_data_parallel_world_size()
-        mine = range(parallel_state.get_data_parallel_rank(), job.microbatches, replicas)
+        joined = max(1, job.concurrent // replicas)
+        runs = [range(start, start + joined) for start in range(0, job.microbatches, joined)]
+        mine = runs[parallel_state.get_data_parallel_rank() :: replicas]
+        rows, length = job.micro_batch_size * joined, job.seq_length
+        if job.documents == "packed":
+            rows, length = 1, rows * length
         return get_forward_backward_func()(
             forward_step_func=functools.partial(self._forward, number),
             data_iterator=[iter(mine) for _ in self.models],
             model=self.models,
             num_microbatches=len(mine),
-            seq_length=job.seq_length,
-            micro_batch_size=job.micro_batch_size,
+            seq_length=length,
+            micro_batch_size=rows,
             forward_only=forward_only,
         )
 
@@ -153,8 +158,9 @@ class Trainer:
         return torch.randint(self.job.vocab_size, shape, generator=generator)
 
     def _forward(
-        self, step: int, indices: Iterator[int], chunk: Any
+        self, step: int, runs: Iterator[range], chunk: Any
     ) -> tuple[torch.Tensor, Callable[..., Any]]:
-        job, index = self.job, next(indices)
-        text = self.sample(torch.Generator().manual_seed(step * job.microbatches + index)).cuda()
-        return batch.forward(job, chunk, text, index)
+        job, indices = self.job, next(runs)
+        seeds = (step * job.microbatches + index for index in indices)
+        text = torch.cat([self.sample(torch.Generator().manual_seed(seed)) for seed in seeds])
+        return batch.forward(job, chunk, text.cuda(), indices[0])

@@ -51,7 +51,12 @@ def gpt_chunks(config: Any, transformer_engine: bool = False, /, **arguments: An
             "pre_process": first and not stage,
             "post_process": last and (stage or 0) == last_stage,
         }
-        chunks.append(GPTModel(config, spec, **ends, **at_stage, **arguments))
+        mtp = None
+        if config.mtp_num_layers and ends["post_process"]:
+            mtp = gpt_layer_specs.get_gpt_mtp_block_spec(
+                config, spec, transformer_engine, **at_stage
+            )
+        chunks.append(GPTModel(config, spec, mtp_block_spec=mtp, **ends, **at_stage, **arguments))
     return chunks
 
 
@@ -71,10 +76,15 @@ def _gate_shared_experts(block_spec: Any) -> None:
             shared.params["gate"] = True
 
 
-def shards(chunks: list[Any]) -> Iterator[Any]:
-    """Each ShardedTensor of the chunks. Leading axes, if any, count layers and then experts."""
+def sharded_states(chunks: list[Any]) -> Iterator[dict[str, Any]]:
+    """Each chunk's sharded state dict."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     for _, chunk in zip(stages(chunks[0].config), chunks, strict=True):
-        state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
+        yield chunk.sharded_state_dict(metadata={"dp_cp_group": group})
+
+
+def shards(chunks: list[Any]) -> Iterator[Any]:
+    """Each ShardedTensor of the chunks. Leading axes, if any, count layers and then experts."""
+    for state in sharded_states(chunks):
         apply_factories(state)
         yield from (shard for shard in nested_values(state) if isinstance(shard, ShardedTensor))

@@ -1,4 +1,4 @@
-"""Sliding windows for the local attention of releases that lack them."""
+"""Sliding windows in local attention."""
 
 import copy
 import inspect
@@ -50,3 +50,16 @@ def mask_window(
         mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
         return softmax.forward_torch_softmax(scores, hidden_mask(band, mask, scores.device))
     return original(softmax, scores, mask, *args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.fusions.fused_softmax.FusedScaleMaskSoftmax.forward_torch_softmax",
+    reason="With a window it drops the mask, and attends across documents.",
+    since="0.14",
+    until="0.21",
+)
+def keep_mask(original: Callable[..., Tensor], softmax: Any, *args: Any, **kwargs: Any) -> Tensor:
+    call = bind(original, (softmax, *args), kwargs)
+    if softmax.window_size is not None and (mask := call.arguments["mask"]) is not None:
+        call.arguments["input"] = softmax.mask_func(call.arguments["input"], mask)
+    return original(*call.args, **call.kwargs)

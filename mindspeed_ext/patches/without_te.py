@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext import settings
 from mindspeed_ext.patches.imports import usable
 from mindspeed_ext.patching import PatchSet
 
@@ -43,16 +42,6 @@ def only_with_parameters(
 ) -> None:
     if model_params:
         original(model_params, *args, **kwargs)
-
-
-@PATCHES.wrap(
-    "megatron.core.models.gpt.gpt_layer_specs.get_gpt_layer_local_spec",
-    reason="The builders of dense models drop `--qk-l2-norm` on the way here.",
-    since="0.16",
-    when=lambda: getattr(settings.get(), "qk_l2_norm", False),
-)
-def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **{**kwargs, "qk_l2_norm": True})
 
 
 @PATCHES.wrap(

@@ -7,7 +7,6 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parallel import schemes
 from mindspeed_ext.parallel.divisibility import require_divisible
 from mindspeed_ext.parallel.groups import ContextGroups
-from mindspeed_ext.patches import release
 from mindspeed_ext.patches.imports import usable
 
 #: Arguments or config fields: (the one value that works, what to do instead).
@@ -34,12 +33,6 @@ def _refuse_fields(values: Any) -> None:
             raise ConfigError(
                 f"context parallelism without Transformer Engine does not support {given}; {advice}"
             )
-    predicts = getattr(values, "mtp_num_layers", None) and values.context_parallel_size > 1
-    if predicts and not release.at_least("0.21"):
-        raise ConfigError(
-            "--mtp-num-layers with context parallelism needs megatron-core 0.21: "
-            "earlier releases divide its loss by one rank's token count"
-        )
     backend = getattr(getattr(values, "attention_backend", None), "name", None)
     if backend in ("unfused", "local"):
         raise ConfigError(

@@ -42,6 +42,34 @@ def mark_shards(original: Callable[..., None], self: Any, *args: Any, **kwargs: 
         _count_in_norm(self.weight)
 
 
+@PATCHES.wrap(
+    "megatron.core.transformer.dot_product_attention.DotProductAttention.__init__",
+    reason="The gradient norm takes each rank's learnable softmax offsets for duplicates.",
+    since="0.16",
+    until="0.21",
+)
+def mark_offsets(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+
+    original(self, *args, **kwargs)
+    if self.config.softmax_type == "learnable":
+        set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.attention.SelfAttention.get_query_key_value_tensors",
+    reason="With fewer query groups than TP ranks, the output gate keeps other ranks' heads.",
+    since="0.16",
+    until="0.19",
+)
+def own_gates(original: Callable[..., Any], attention: Any, *args: Any, **kwargs: Any) -> Any:
+    results = original(attention, *args, **kwargs)
+    if len(results) < 4:
+        return results
+    gates = results[3].split(results[0].shape[2], 2)
+    return *results[:3], gates[attention.pg_collection.tp.rank() % len(gates)].contiguous()
+
+
 def _count_in_norm(parameter: Any) -> None:
     """Without this mark, only the first tensor-parallel rank's gradient counts."""
     parameter.tensor_model_parallel = True

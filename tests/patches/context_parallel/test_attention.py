@@ -76,6 +76,40 @@ def test_dropout_is_independent_everywhere_and_recomputation_repeats_it():
     torch.testing.assert_close(ranks[0][2], ranks[2][2], rtol=0, atol=0)
 
 
+def _hidden_noise():
+    """What is left of ones: in the embedding, after a layer's branch, and before the router."""
+    from megatron.core import tensor_parallel
+
+    from mindspeed_ext.parity import model
+
+    _start(context_parallel_size=2, tensor_model_parallel_size=2)
+    fields = {"hidden_dropout": RATE, "num_moe_experts": 2, "moe_input_jitter_eps": 0.1}
+    job = Job(model=fields, layout={"context_parallel_size": 2, "tensor_model_parallel_size": 2})
+    (chunk,) = model.build_chunks(job, model.transformer_config(job))
+    layer, ones = chunk.decoder.layers[0], torch.ones(4096, requires_grad=True)
+
+    def draw(x):
+        add = layer.mlp_bda(True, False)
+        jittered = layer.mlp.router.apply_input_jitter(x)
+        return torch.stack(
+            [chunk.embedding.embedding_dropout(x), add((x, None), 0 * x, RATE), jittered]
+        )
+
+    noise = tensor_parallel.checkpoint(draw, False, ones)
+    noise.sum().backward()
+    torch.testing.assert_close(ones.grad, noise.sum(0))  # recomputation drew the same
+    return noise.detach(), torch.cuda.get_rng_state()
+
+
+def test_hidden_dropout_differs_between_the_parts_of_a_sequence_and_not_between_tp_ranks():
+    noise, streams = zip(*run_ranks(_hidden_noise, 4), strict=True)
+    assert torch.equal(noise[0], noise[1]) and torch.equal(noise[2], noise[3])
+    alike = torch.corrcoef(torch.cat([noise[0], noise[2]])) - torch.eye(6)
+    assert alike.abs().max() < 0.06
+    assert (noise[0][:2] == 0).float().mean() == pytest.approx(RATE, abs=0.02)
+    assert torch.equal(streams[0], streams[2])
+
+
 def _refusals():
     from megatron.core.transformer.enums import AttnBackend
 
@@ -95,8 +129,6 @@ def _refusals():
     }
     if release.at_least("0.16"):
         builds["--softmax-type learnable"] = {"softmax_type": "learnable"}
-    if not release.at_least("0.21"):
-        builds["--mtp-num-layers .* needs megatron-core 0.21"] = {"mtp_num_layers": 1}
     for message, fields in builds.items():
         with pytest.raises(ConfigError, match=message):
             _module(**fields)

@@ -41,8 +41,7 @@ def corpus(tmp_path_factory):
     [
         (DOCUMENTS, f"{CP2} --cp-comm-type p2p a2a", 2),
         pytest.param(
-            "--calculate-per-token-loss --eod-mask-loss"
-            + " --mtp-num-layers 1" * release.at_least("0.21"),
+            "--calculate-per-token-loss --eod-mask-loss --mtp-num-layers 1",
             f"{CP4} --context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 2 "
             "--use-cp-send-recv-overlap --optimization-level 0",
             4,

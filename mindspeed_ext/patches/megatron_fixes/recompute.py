@@ -1,0 +1,100 @@
+"""Recomputation trades memory for time, and must not change a gradient."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._pytree import tree_map_only
+
+from mindspeed_ext.patching import PatchSet
+
+PATCHES = PatchSet()
+_RANDOM = "megatron.core.tensor_parallel.random"
+_FROZEN = "Where no input needs a gradient, the recomputed weights get none."
+
+
+def _starts_the_graph(inputs: tuple[Any, ...]) -> bool:
+    needed = (torch.is_tensor(x) and x.requires_grad for x in inputs)
+    return torch.is_grad_enabled() and not any(needed)
+
+
+def _learns(module: torch.nn.Module) -> bool:
+    """A router counts tokens for its bias only in a pass that records gradients."""
+    weights = module.parameters()
+    return any(p.requires_grad for p in weights) or getattr(module, "enable_expert_bias", False)
+
+
+@PATCHES.wrap(f"{_RANDOM}.checkpoint", reason=_FROZEN, until="0.21")
+@PATCHES.wrap(
+    "megatron.core.activation_policy.recompute.checkpointing.checkpoint",
+    reason=_FROZEN,
+    since="0.21",
+)
+def checkpoint_after_frozen_layers(
+    original: Callable[..., Any], function: Callable[..., Any], distribute: bool, *inputs: Any
+) -> Any:
+    """An empty input keeps the call in the graph, unless all modules that it ran are frozen."""
+    if not _starts_the_graph(inputs):
+        return original(function, distribute, *inputs)
+
+    def anchored(*inputs: Any) -> Any:
+        outputs = function(*inputs[:-1])
+        first = outputs if torch.is_tensor(outputs) else outputs[0]
+        first.requires_grad_(first.requires_grad or torch.is_grad_enabled())  # Megatron needs one
+        return outputs
+
+    modules: list[torch.nn.Module] = []
+    with register_module_forward_pre_hook(lambda module, _: modules.append(module)):
+        outputs = original(anchored, distribute, *inputs, torch.empty(0, requires_grad=True))
+    if modules and not any(map(_learns, modules)):
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
+    return outputs
+
+
+@PATCHES.wrap(f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until="0.21")
+def keep_output_after_frozen_layers(
+    original: Callable[..., Any], checkpoint: Any, function: Callable[..., Any], *inputs: Any
+) -> Any:
+    if not _starts_the_graph(inputs):
+        return original(checkpoint, function, *inputs)
+    checkpoint.discard_output_and_register_recompute = lambda hook_tensor: None
+    return function(*inputs)
+
+
+@PATCHES.wrap(
+    f"{_RANDOM}.checkpoint",
+    reason="Multi-token prediction hands it `PackedSeqParams`, which autograd cannot save.",
+    since="0.16",
+    until="0.19",
+)
+def checkpoint_tensors_only(
+    original: Callable[..., Any], function: Callable[..., Any], distribute: bool, *inputs: Any
+) -> Any:
+    others = {i: x for i, x in enumerate(inputs) if not torch.is_tensor(x)}
+
+    def with_others(*saved: Any) -> Any:
+        return function(*(others.get(i, x) for i, x in enumerate(saved)))
+
+    return original(with_others, distribute, *(x if torch.is_tensor(x) else None for x in inputs))
+
+
+@PATCHES.wrap(
+    "megatron.core.transformer.transformer_block.TransformerBlock._checkpointed_forward",
+    reason="With `--recompute-method block`, the other layers' routers count padding.",
+    since="0.16",
+    until="0.18",
+)
+def pass_padding_on(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for layer in block.layers:
+            stack.enter_context(given_padding(layer, kwargs.get("padding_mask")))
+        return original(block, *args, **kwargs)
+
+
+def given_padding(layer: torch.nn.Module, padding: Any) -> AbstractContextManager[Any]:
+    """Inside, each call of the layer has this padding mask."""
+    return layer.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"padding_mask": padding}), with_kwargs=True
+    )

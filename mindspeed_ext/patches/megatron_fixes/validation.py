@@ -1,0 +1,53 @@
+"""Validation within Megatron's training loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_ext.patching import PatchSet, bind
+
+PATCHES = PatchSet()
+_DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
+_OFF_AT_FIRST = (
+    "The gathering hooks are off until a step does not overflow, "
+    "and validating or saving before that step switches them twice."
+)
+
+
+@PATCHES.wrap(f"{_DDP}.enable_forward_pre_hook", reason=_OFF_AT_FIRST)
+def enable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    if not ddp.remove_forward_pre_hook_handles:
+        original(ddp, *args, **kwargs)
+
+
+@PATCHES.wrap(f"{_DDP}.disable_forward_pre_hook", reason=_OFF_AT_FIRST)
+def disable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    ddp.enable_forward_pre_hook()  # so that it still gathers the parameters
+    original(ddp, *args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.training.training.evaluate",
+    reason="With `--sft` it averages each rank's mean of each microbatch, which may have no token.",
+    since="0.13",
+    until="0.21",
+)
+def average_over_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from megatron.training import get_args
+
+    call, arguments = bind(original, args, kwargs), get_args()
+    if not arguments.sft:
+        return original(*args, **kwargs)
+    forward = call.arguments["forward_step_func"]
+
+    def forward_with_sft(*args: Any, **kwargs: Any) -> Any:
+        arguments.sft = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            arguments.sft = False
+
+    call.arguments["forward_step_func"], arguments.sft = forward_with_sft, False
+    try:
+        return original(*call.args, **call.kwargs)
+    finally:
+        arguments.sft = True

@@ -1,0 +1,3 @@
+from tests.training.conftest import corpus
+
+__all__ = ["corpus"]
