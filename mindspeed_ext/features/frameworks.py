@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches import mindspeed, te_specs
+from mindspeed_ext.patches import mindspeed, te_specs, vision
 from mindspeed_ext.patching import PatchManager
 
 
@@ -12,5 +12,5 @@ class Frameworks(Feature):
     level = 0
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (mindspeed, te_specs):
+        for module in (mindspeed, te_specs, vision):
             module.PATCHES.register(patch_manager)

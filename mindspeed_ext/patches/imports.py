@@ -4,6 +4,7 @@ import builtins
 import importlib.util
 import typing
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
@@ -34,6 +35,7 @@ _NEED_TRITON = tuple(
         "transformer.moe.paged_stash",
     )
 )
+_NEED_TE = ("megatron.core.models.vision.vit_layer_specs", "megatron.core.models.multimodal.llava")
 _CUDA_ONLY = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 
 
@@ -59,21 +61,34 @@ class _AbsentTriton(ModuleType):
         raise ConfigError("this Megatron option launches a triton kernel; triton is not installed")
 
 
-class _WithAbsentTriton(SourceFileLoader):
-    """Only this module sees the stand-in: torch and Megatron's own checks must find no triton."""
+class _AbsentLayers(ModuleType):
+    """Enough of Megatron's Transformer Engine layers to name them. Building one is an error."""
+
+    def __getattr__(self, name: str) -> type:
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise ConfigError(f"{name} needs transformer_engine on CUDA")
+
+        return type(name, (), {"__init__": refuse})
+
+
+class _WithStandIn(SourceFileLoader):
+    """Only this module sees the stand-in: torch and Megatron's own checks must find nothing."""
+
+    stand_in: ModuleType
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
         super().exec_module(module)
 
-
-def _import(name: str, *args: Any, **kwargs: Any) -> ModuleType:
-    if name.partition(".")[0] == "triton":
-        return _AbsentTriton("triton")
-    return builtins.__import__(name, *args, **kwargs)
+    def _import(self, name: str, *args: Any, **kwargs: Any) -> ModuleType:
+        if f"{name}.".startswith(f"{self.stand_in.__name__}."):
+            return self.stand_in
+        return builtins.__import__(name, *args, **kwargs)
 
 
 def _find_spec(
+    importers: tuple[str, ...],
+    stand_in: ModuleType,
     original: Callable[..., ModuleSpec | None],
     cls: type[PathFinder],
     fullname: str,
@@ -81,8 +96,9 @@ def _find_spec(
     **kwargs: Any,
 ) -> ModuleSpec | None:
     spec = original(cls, fullname, *args, **kwargs)
-    if fullname.startswith(_NEED_TRITON) and spec and spec.origin:
-        spec.loader = _WithAbsentTriton(fullname, spec.origin)
+    if fullname.startswith(importers) and spec and spec.origin:
+        spec.loader = _WithStandIn(fullname, spec.origin)
+        spec.loader.stand_in = stand_in
     return spec
 
 
@@ -99,7 +115,11 @@ def _hide_cuda_only(
 _FIND_SPEC = "importlib.machinery.PathFinder.find_spec"
 if importlib.util.find_spec("triton") is None:
     PATCHES.wrap(_FIND_SPEC, reason="Some modules import triton unguarded.", since="0.16")(
-        _find_spec
+        partial(_find_spec, _NEED_TRITON, _AbsentTriton("triton"))
+    )
+if not usable("transformer_engine"):
+    PATCHES.wrap(_FIND_SPEC, reason="CLIP and LLaVA import Transformer Engine.", until="0.16")(
+        partial(_find_spec, _NEED_TE, _AbsentLayers("megatron.core.extensions.transformer_engine"))
     )
 if device.current().name != "cuda" and any(map(importlib.util.find_spec, _CUDA_ONLY)):
     PATCHES.wrap(

@@ -14,7 +14,7 @@ from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _SPECS = "megatron.core.models.gpt.gpt_layer_specs"
-_REASON = "Builds local layers, under Transformer Engine's parameter names."
+REASON = "Builds local layers, under Transformer Engine's parameter names."
 _NEED_TE = ("multi_latent_attention", "use_kitchen", "use_kitchen_attention")
 
 
@@ -29,7 +29,7 @@ def _with_class(spec: Any, cls: type) -> Any:
     return dataclasses.replace(spec, module=cls)
 
 
-def _rename(layer: Any, grouped: bool) -> None:
+def rename(layer: Any, grouped: bool) -> None:
     """Change the submodules of a local layer spec."""
     from megatron.core.transformer.identity_op import IdentityOp
 
@@ -56,7 +56,7 @@ def layer_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     spec = gpt_layer_specs.get_gpt_layer_local_spec(
         **kept, moe_grouped_gemm=False, normalization="RMSNorm"
     )
-    _rename(spec.submodules, given["moe_grouped_gemm"])
+    rename(spec.submodules, given["moe_grouped_gemm"])
     return spec
 
 
@@ -72,7 +72,7 @@ def block_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given.update(use_transformer_engine=False, normalization=config.normalization)
     block = original(*call.args, **call.kwargs)
     for spec in {id(spec): spec for spec in block.layer_specs}.values():
-        _rename(spec.submodules, config.moe_grouped_gemm)
+        rename(spec.submodules, config.moe_grouped_gemm)
     return block
 
 
@@ -90,9 +90,9 @@ def ungrouped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 if not usable("transformer_engine"):
     _LAYER = f"{_SPECS}.get_gpt_layer_with_transformer_engine"
-    PATCHES.wrap(f"{_LAYER}_spec", reason=_REASON)(layer_spec)
-    PATCHES.wrap(f"{_LAYER}_submodules", reason=_REASON, since="0.17")(layer_submodules)
-    PATCHES.wrap(f"{_SPECS}.get_gpt_decoder_block_spec", reason=_REASON)(block_spec)
+    PATCHES.wrap(f"{_LAYER}_spec", reason=REASON)(layer_spec)
+    PATCHES.wrap(f"{_LAYER}_submodules", reason=REASON, since="0.17")(layer_submodules)
+    PATCHES.wrap(f"{_SPECS}.get_gpt_decoder_block_spec", reason=REASON)(block_spec)
     PATCHES.wrap(f"{_SPECS}.get_gpt_mtp_block_spec", reason="Builds local layers.")(mtp_spec)
 if not usable("grouped_gemm"):
     PATCHES.wrap(
