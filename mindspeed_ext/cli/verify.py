@@ -19,7 +19,8 @@ from mindspeed_ext.local_ranks import RankError
 from mindspeed_ext.parallel import flags as layout_flags
 from mindspeed_ext.parallel import summary
 from mindspeed_ext.parity import TOLERANCE, Job, Report
-from mindspeed_ext.verify import flags, real_size, run, shrink, sub_models, tiny
+from mindspeed_ext.patches import release
+from mindspeed_ext.verify import flags, megatron_parser, real_size, run, shrink, sub_models, tiny
 
 
 def main(argv: list[str]) -> int:
@@ -52,6 +53,7 @@ def prepare(argv: list[str], folder: Path) -> tuple[Job, bool]:
         changes = shrink.changes(values, small)
         job = Job(**tiny.gpt_job_fields(small), flags={name: small[name] for name in ours})
         shape = summary.headline(layout_flags.layout_from(small, job.world_size))
+    passed_over += tiny.left_out(values, job)
     if changes:
         print(f"Shrunk to fit {shrink.MOST_RANKS} ranks: {', '.join(changes)}.")
     if passed_over:
@@ -85,7 +87,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
     """The flags that are read, the names of the features' among them, and the other flags."""
     parser = ArgumentParser(
         prog="mindspeed-ext verify",
-        usage="%(prog)s --world-size N [--verbose] JOB_FLAGS...",
+        usage="%(prog)s --world-size N [--verbose] [--freeze NAME...] JOB_FLAGS...",
         description="Train a tiny model of the job's kind under the job's layout and in one "
         "process, and compare the two. Paste the launch line: flags that are not listed here "
         "are named and passed over.",
@@ -94,8 +96,15 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
     ours = flags.add_our_flags(parser)
     parser.add_argument("--world-size", type=int, required=True, metavar="N")
     parser.add_argument("--verbose", action="store_true", help="Show the ranks' own output.")
+    parser.add_argument(
+        "--freeze",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="Do not train the parameters whose checkpoint key contains one of these.",
+    )
     flags.add_megatron_flags(parser)
-    args, rest = parser.parse_known_args(plan_args.words(argv))
+    args, rest = parser.parse_known_args(words := plan_args.words(argv))
     if variables := [word for word in rest if word.startswith("$")]:
         raise ConfigError(f"{variables[0]} was not expanded, so any flags in it would be missing.")
     others = list(dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--")))
@@ -106,4 +115,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
             flag.replace("_", "-"), parser._option_string_actions, 1, 0.92
         ):
             raise ConfigError(f"there is no flag {flag}; did you mean {close[0]}?")
+    if release.has_training():
+        values, followed = megatron_parser.read(words)
+        vars(args).update(values)
+        others = [flag for flag in others if flag not in followed]
     return args, ours, others

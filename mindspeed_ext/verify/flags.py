@@ -12,30 +12,43 @@ Values = dict[str, Any]
 ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 _ON: dict[str, Any] = {"action": "store_true", "default": None}
 _COUNT: dict[str, Any] = {"type": int}
+_NUMBER: dict[str, Any] = {"type": float}
+#: Flags under which a sample is documents that are packed into one row.
+PACKING = ("sft", "use_varlen_dataset", "dataloader_inter_document_masking")
 
 #: Flags that go unchanged into the field of their name, by the part of `parity.Job` that holds it.
 CARRIED: dict[str, dict[str, dict[str, Any]]] = {
     "model": {
         "normalization": {"choices": ("LayerNorm", "RMSNorm"), "default": "LayerNorm"},
+        "layernorm_epsilon": _NUMBER,
         "layernorm_zero_centered_gamma": _ON,
         "apply_residual_connection_post_layernorm": _ON,
         "add_qkv_bias": _ON,
         "qk_layernorm": _ON,
         "attention_output_gate": _ON,
+        "apply_query_key_layer_scaling": _ON,
+        "softmax_type": {},
+        "attn_logit_softcapping": _NUMBER,
+        "glu_linear_offset": _NUMBER,
         "rotary_interleaved": _ON,
+        "mtp_loss_scaling_factor": {"type": float, "default": 0.1},
+        "freeze_base_model_for_mtp": _ON,
         "calculate_per_token_loss": _ON,
         "moe_router_pre_softmax": _ON,
         "moe_router_score_function": {},
         "moe_router_enable_expert_bias": _ON,
-        "moe_router_topk_scaling_factor": {"type": float},
+        "moe_router_topk_scaling_factor": _NUMBER,
+        "moe_apply_probs_on_input": _ON,
+        "moe_z_loss_coeff": _NUMBER,
         "moe_shared_expert_gate": _ON,
     },
     "gpt": {
-        "position_embedding_type": {
-            "choices": ("learned_absolute", "rope", "none"),
-            "default": "learned_absolute",
-        },
-        "rotary_percent": {"type": float},
+        "position_embedding_type": {"default": "learned_absolute"},
+        "rotary_percent": _NUMBER,
+        "rotary_base": _COUNT,
+        "rope_scaling": _ON,
+        "rope_scaling_factor": _NUMBER,
+        "seq_len_interpolation_factor": _COUNT,
     },
     "layout": {
         "sequence_parallel": _ON,
@@ -43,7 +56,7 @@ CARRIED: dict[str, dict[str, dict[str, Any]]] = {
         "recompute_method": {"choices": ("uniform", "block")},
         "recompute_modules": {"nargs": "*"},
         "distribute_saved_activations": _ON,
-        "moe_token_dispatcher_type": {"default": "allgather"},
+        "moe_token_dispatcher_type": {"default": "allgather"},  # where Megatron has no parser
         "moe_shared_expert_overlap": _ON,
         **dict.fromkeys(ENDS, _ON),
     },
@@ -56,7 +69,7 @@ CARRIED: dict[str, dict[str, dict[str, Any]]] = {
     "update": {"optimizer": {"choices": ("adam", "sgd")}},
     "optimizer": {
         "optimizer_cpu_offload": _ON,
-        "optimizer_offload_fraction": {"type": float},
+        "optimizer_offload_fraction": _NUMBER,
         "overlap_cpu_optimizer_d2h_h2d": _ON,
         "use_precision_aware_optimizer": _ON,
     },
@@ -85,6 +98,9 @@ _FOLLOWED: dict[str, dict[str, Any]] = {
     "group_query_attention": _ON,
     "num_query_groups": _COUNT,
     "window_size": {},
+    "window_attn_skip_freq": {},
+    "no_rope_freq": {},
+    "activation_func_clamp_value": _NUMBER,
     "swiglu": _ON,
     "squared_relu": _ON,
     "disable_bias_linear": _ON,
@@ -97,11 +113,19 @@ _FOLLOWED: dict[str, dict[str, Any]] = {
     "moe_layer_freq": {},
     "moe_ffn_hidden_size": _COUNT,
     "moe_shared_expert_intermediate_size": _COUNT,
+    "moe_router_load_balancing_type": {"nargs": "+", "default": "aux_loss"},
+    "moe_aux_loss_coeff": {"type": float, "nargs": "+", "default": 0.0},
+    "mtp_num_layers": _COUNT,
+    "reset_attention_mask": _ON,
+    **dict.fromkeys(PACKING, _ON),
 }
 
 #: Other spellings, which Megatron's parser has in some release.
 _ALIASES = {
     "layernorm_zero_centered_gamma": ["--apply-layernorm-1p"],
+    "layernorm_epsilon": ["--norm-epsilon"],
+    "rope_scaling": ["--use-rope-scaling"],
+    "seq_len_interpolation_factor": ["--rotary-seq-len-interpolation-factor"],
     "average_in_collective": ["--ddp-average-in-collective"],
 }
 
@@ -114,7 +138,6 @@ OTHER_MODELS = (
     "--heterogeneous-layers-config-path",
     "--expert-num-distributed-optimizer-instances",
     "--pipeline-model-parallel-layout",
-    "--mtp-num-layers",
     "--use-megatron-fsdp",
     "--use-custom-fsdp",
     "--use-torch-fsdp2",
@@ -129,9 +152,17 @@ def add_our_flags(parser: ArgumentParser) -> list[str]:
     return [action.dest for action in parser._actions if action.dest != "help"]
 
 
+def _options() -> dict[str, dict[str, Any]]:
+    return {name: x for table in (*CARRIED.values(), _FOLLOWED) for name, x in table.items()}
+
+
+def spellings() -> dict[str, list[str]]:
+    """Megatron's flags that `verify` acts on, by our name for their value."""
+    return {name: [flag(name), *_ALIASES.get(name, ())] for name in _options()}
+
+
 def add_megatron_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("Megatron's flags").add_argument
-    for table in (*CARRIED.values(), _FOLLOWED):
-        for name, options in table.items():
-            shown: Values = {} if options is _ON or "choices" in options else {"metavar": "X"}
-            add(flag(name), *_ALIASES.get(name, ()), **options, **shown)
+    add, names = parser.add_argument_group("Megatron's flags").add_argument, spellings()
+    for name, options in _options().items():
+        shown: Values = {} if options is _ON or "choices" in options else {"metavar": "X"}
+        add(*names[name], **options, **shown)

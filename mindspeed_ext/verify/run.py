@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
@@ -14,8 +15,24 @@ _REFUSALS = (ConfigError, AssertionError, ValueError, NotImplementedError)
 
 
 def report(job: Job, verbose: bool = False) -> Report:
-    ranks = run_ranks(_train, job.world_size, job, verbose, on_message=_refuse)
-    return compare(run_ranks(_train, 1, job.oracle(), verbose, on_message=_refuse)[0], ranks)
+    """A job that recomputes also runs with a frozen embedding, as under LoRA."""
+    worst = _compare(job, verbose).worst
+    if job.layout.get("recompute_granularity") and not job.freeze:
+        frozen = _compare(replace(job, freeze=("embedding",), steps=1), verbose).worst
+        for kind, (error, where) in frozen.items():
+            worst[kind] = max(worst[kind], (error, f"frozen embedding, {where}"))
+    return Report(worst)
+
+
+def _compare(job: Job, verbose: bool) -> Report:
+    (oracle,) = run_ranks(_train, 1, job.oracle(), verbose, on_message=_refuse)
+    for part in job.freeze:
+        if not any(part in piece.key for piece in oracle[0].weights):
+            keys = ", ".join(dict.fromkeys(piece.key for piece in oracle[0].weights))
+            raise ConfigError(f"--freeze {part} is part of no key; they are {keys}.")
+    if oracle[0].norm is None or not any(piece.data.any() for piece in oracle[0].gradients):
+        raise ConfigError("every parameter is frozen, which leaves nothing to compare.")
+    return compare(oracle, run_ranks(_train, job.world_size, job, verbose, on_message=_refuse))
 
 
 def _refuse(message: str) -> None:

@@ -25,6 +25,7 @@ _UNSERVED = (
     "num_virtual_stages_per_pipeline_rank",
     "hierarchical_context_parallel_sizes",
     "num_distributed_optimizer_instances",
+    "mtp_num_layers",
     *ENDS,
 )
 _EP = "expert_model_parallel_size"

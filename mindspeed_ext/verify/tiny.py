@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from mindspeed_ext.hccl.job import flag
 from mindspeed_ext.parallel import flags as layout_flags
 from mindspeed_ext.parallel.layout import Layout
 from mindspeed_ext.parity import Job
-from mindspeed_ext.verify.flags import CARRIED, ENDS, Values
+from mindspeed_ext.patches import release
+from mindspeed_ext.verify.flags import CARRIED, ENDS, PACKING, Values
 
 _INSTANCES = "num_distributed_optimizer_instances"
+_BALANCING = "moe_router_load_balancing_type"
 
 
 def job_fields(values: Values, layouts: list[Layout]) -> Values:
@@ -22,6 +25,7 @@ def job_fields(values: Values, layouts: list[Layout]) -> Values:
     # A multiple of every number of ranks that share a head, a sequence or a matrix.
     unit = math.lcm(*(n for layout in layouts for n in (layout.tp * layout.cp, layout.etp)))
     job["model"] |= _dense(values, unit, layouts[-1].tp) | _experts(values, unit, layouts[-1].ep)
+    job["model"] |= _balancing(values, layouts[-1].dp, one_model=len(layouts) == 1)
     job["model"]["num_layers"] = max(2, _depth(values) * math.lcm(*(at.pp for at in layouts)))
     if values["use_rotary_position_embeddings"]:
         job["gpt"]["position_embedding_type"] = "rope"
@@ -38,6 +42,7 @@ def job_fields(values: Values, layouts: list[Layout]) -> Values:
     if values["overlap_grad_reduce"]:
         job["ddp"]["bucket_size"] = 4000  # several buckets, as in a real model
     return job | {
+        "freeze": tuple(values["freeze"]),
         "order": layouts[-1].order,
         "microbatches": layouts[-1].dp * max(2, layouts[-1].pp),
         "seq_length": math.lcm(16, 2 * unit),
@@ -66,7 +71,48 @@ def gpt_job_fields(values: Values) -> Values:
             job["layout"]["cp_comm_type"] = _cycle(kinds, layers)
     else:
         job["layout"] |= dict.fromkeys(ENDS, False)
-    return job
+    if values["mtp_num_layers"]:
+        job["model"]["mtp_num_layers"] = min(2, values["mtp_num_layers"])
+    if values["freeze_base_model_for_mtp"]:
+        job["freeze"] += ("embedding", "decoder", "output_layer")
+    if "global_aux_loss" in _listed(job["model"].get(_BALANCING)):
+        job["concurrent"] = layout.dp
+    if any(values[name] for name in PACKING):
+        padded = bool(values["num_experts"]) and release.at_least("0.16")
+        job |= {"documents": "packed", "padded": padded}
+    elif values["reset_attention_mask"]:
+        job["documents"] = "masked"
+    if "documents" in job:  # each quarter of a sample must divide
+        job["seq_length"] = math.lcm(job["seq_length"], 8 * layout.tp * layout.cp)
+    return job | {"uneven": True}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _balancing(values: Values, replicas: int, one_model: bool) -> Values:
+    """The router's auxiliary losses, but for those that one process cannot repeat."""
+    kinds, factors = _listed(values[_BALANCING]), _listed(values["moe_aux_loss_coeff"])
+    repeatable = {"aux_loss", "seq_aux_loss", *["global_aux_loss"] * one_model}
+    if "global_aux_loss" in kinds and replicas > 1:
+        repeatable.remove("aux_loss")  # one process joins the replicas' microbatches
+    kept = {kind: x for kind, x in zip(kinds, factors, strict=False) if kind in repeatable}
+    if not (values["num_experts"] and any(kept.values())):
+        return {}
+    fields = {_BALANCING: list(kept), "moe_aux_loss_coeff": list(kept.values())}
+    return {name: x if len(kept) > 1 else x[0] for name, x in fields.items()}
+
+
+def left_out(values: Values, job: Job) -> list[str]:
+    """What the tiny job lacks of the flags that it usually follows."""
+    kinds = set(_listed(values[_BALANCING])) - {"none", *_listed(job.model.get(_BALANCING))}
+    if not any(_listed(values["moe_aux_loss_coeff"])):
+        kinds -= {"aux_loss", "seq_aux_loss", "global_aux_loss"}
+    unread = [] if job.documents else [*PACKING, "reset_attention_mask"]
+    return [flag(name) for name in unread if values[name]] + [
+        f"{flag(_BALANCING)}={kind}" for kind in sorted(kinds)
+    ]
 
 
 def _depth(values: Values) -> int:
@@ -97,7 +143,13 @@ def _dense(values: Values, unit: int, tp: int) -> Values:
         "activation_func": _squared_relu if values["squared_relu"] else activation,
         "add_bias_linear": not values["disable_bias_linear"],
     }
-    return fields | ({"window_size": (5, 0)} if values["window_size"] else {})
+    at_its_size = {
+        "window_size": (5, 0),
+        "window_attn_skip_freq": 2,
+        "no_rope_freq": 2,
+        "activation_func_clamp_value": 0.3,
+    }
+    return fields | {name: x for name, x in at_its_size.items() if values[name]}
 
 
 def _experts(values: Values, unit: int, ep: int) -> Values:
@@ -106,7 +158,7 @@ def _experts(values: Values, unit: int, ep: int) -> Values:
     fields: Values = {
         "num_moe_experts": max(4, 2 * ep),
         "moe_router_topk": min(2, values["moe_router_topk"] or 2),
-        "moe_layer_freq": 1 if values["moe_layer_freq"] in (None, "1") else 2,
+        "moe_layer_freq": 1 if values["moe_layer_freq"] in (None, "1", 1) else 2,
     }
     if values["moe_router_group_topk"]:
         fields |= {"moe_router_num_groups": 2, "moe_router_group_topk": 1}
@@ -138,7 +190,16 @@ def _pipeline(values: Values, pp: int) -> tuple[int, Values]:
 def describe(job: Job) -> str:
     model = job.model
     experts = f", {model['num_moe_experts']} experts" if "num_moe_experts" in model else ""
+    kept = {
+        "uneven loss masks": True,
+        f"{job.documents} documents": job.documents,
+        "auxiliary loss": _BALANCING in model,
+        "z-loss": experts and model.get("moe_z_loss_coeff"),
+        "multi-token prediction": model.get("mtp_num_layers"),
+        f"frozen {' and '.join(job.freeze)}": job.freeze,
+    }
     return (
         f"Training {model['num_layers']} layers of hidden size {model['hidden_size']}{experts} for "
-        f"{job.steps} steps, in fp32, without dropout, auxiliary loss or token dropping."
+        f"{job.steps} steps, in fp32, without dropout or token dropping.\n"
+        f"With {', '.join(name for name, is_kept in kept.items() if is_kept)}."
     )

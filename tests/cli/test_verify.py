@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,8 @@ from mindspeed_ext.cli import main
 from mindspeed_ext.cli.verify import prepare
 from mindspeed_ext.dist_train import config_file
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import release
+from mindspeed_ext.verify import run
 from tests.dist_train import configs
 from tests.training.launch import BASE, LLAMA
 
@@ -129,6 +132,10 @@ def test_an_encoders_ep_needs_experts_and_is_left_out(capsys, tmp_path):
         ("3 --enable-high-availability", "DP x CP size 3"),
         ("2 --tensor-model-paralel-size 2", "did you mean --tensor-model-parallel-size?"),
         ("2 --context_parallel_size=2", "did you mean --context-parallel-size?"),
+        ("2 --freeze embeding", "--freeze embeding is part of no key"),
+        ("2 --freeze weight bias", "every parameter is frozen"),
+        ("2 --position-embedding-type relative", "has no relative positions"),
+        ("2 --position-embedding-type sine", "invalid choice: 'sine'"),
         ("2 $MODEL_ARGS", "$MODEL_ARGS was not expanded"),
         ("2 --recompute-granularity full", "Megatron refuses this job"),
         ("2 --zero-stage 2 --pipeline-model-parallel-size 2", "--zero-stage 2"),
@@ -154,3 +161,105 @@ def test_a_planted_scaling_bug_is_caught_and_named(tmp_path):
     assert result.returncode == 1, result.stderr
     mismatch = result.stdout.splitlines()[-1]
     assert mismatch.startswith("MISMATCH") and "mlp.linear_fc2.weight[1]" in mismatch
+
+
+@lane
+def test_the_tiny_job_has_the_defaults_of_this_release(tmp_path):
+    job, _ = prepare(["--world-size", "1", "--num-experts", "2"], tmp_path)
+    usual = "alltoall" if release.at_least("0.21") else "allgather"
+    assert job.layout["moe_token_dispatcher_type"] == usual
+
+
+@lane
+def test_losses_documents_and_frozen_parts_are_kept(capsys):
+    line = (
+        f"--world-size 2 {LLAMA} --context-parallel-size 2 --num-experts 8 --mtp-num-layers 3 "
+        "--moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01 "
+        "--moe-z-loss-coeff 0.001 --reset-attention-mask --freeze embedding linear_qkv"
+    )
+    code, out = verify(capsys, line)
+    assert code == 0 and "Not part of the check" not in out, out
+    assert (
+        "With uneven loss masks, masked documents, auxiliary loss, z-loss, "
+        "multi-token prediction, frozen embedding and linear_qkv."
+    ) in out
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_no_mismatch(capsys):
+    """Without rotary positions, the softmax cancels the bias of the keys' norm."""
+    code, out = verify(capsys, "--world-size 2 --tensor-model-parallel-size 2 --qk-layernorm")
+    assert code == 0, out
+
+
+def later_stages_see_one_document():
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    def forget(block, *args, **kwargs):
+        if not block.pre_process:
+            packing = kwargs["packed_seq_params"]
+            for name in ("q", "kv", "q_padded", "kv_padded"):
+                setattr(packing, f"cu_seqlens_{name}", packing.cu_seqlens_q[[0, -1]])
+        return stock(block, *args, **kwargs)
+
+    stock, TransformerBlock.forward = TransformerBlock.forward, forget
+
+
+def recomputation_cuts_the_graph():
+    from mindspeed_ext.patches.megatron_fixes import recompute
+
+    recompute._starts_the_graph = lambda inputs: False
+
+
+def norms_are_not_summed_over_tp():
+    from mindspeed_ext.patches import norms
+
+    def unmark(norm, x):
+        norm.weight.sequence_parallel = False
+        return stock(norm, x)
+
+    stock, norms.LayerNorm.forward = norms.LayerNorm.forward, unmark
+
+
+def each_rank_divides_by_its_own_tokens():
+    from mindspeed_ext.patches.context_parallel import batches
+
+    batches.is_ours = lambda config: False
+
+
+def layer_norm_has_another_epsilon():
+    from mindspeed_ext.patches import norms
+
+    stock = norms.LayerNorm.__init__
+    norms.LayerNorm.__init__ = lambda norm, size, eps: stock(norm, size, 0.5)
+
+
+def train_with(fault, *args):
+    fault()
+    return run._train(*args)
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "named"),
+    [
+        (later_stages_see_one_document, "2 --pipeline-model-parallel-size 2 --sft", "loss: "),
+        (
+            recomputation_cuts_the_graph,
+            "1 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+            "gradients: 1.00e+00 at frozen embedding, step 1",
+        ),
+        (
+            norms_are_not_summed_over_tp,
+            "2 --tensor-model-parallel-size 2 --sequence-parallel",
+            "norm_weight",
+        ),
+        (each_rank_divides_by_its_own_tokens, "2 --context-parallel-size 2", "gradients: "),
+        (layer_norm_has_another_epsilon, "1", "loss: "),
+    ],
+)
+def test_a_fault_that_both_runs_have_in_their_code_is_caught(
+    capsys, monkeypatch, fault, line, named
+):
+    assert verify(capsys, f"--world-size {line}")[0] == 0
+    monkeypatch.setattr(run, "_train", partial(train_with, fault))
+    code, out = verify(capsys, f"--world-size {line}")
+    assert code == 1 and named in out.partition("MISMATCH")[2], out
