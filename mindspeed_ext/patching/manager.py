@@ -170,6 +170,7 @@ class PatchManager:
         if owner is None:
             return
         found = inspect.getattr_static(owner, name, ABSENT)
+        found = found if patch.aliases else ABSENT  # this name alone, even if it is a re-export
         twins = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
         late = just_run is None and patch.target.startswith(self._package + ".")
         self._slots[patch.target] = next(twins, None) or Slot(owner, name, patch.aliases, late)

@@ -29,6 +29,7 @@ KNOWN = [
     "z-loss seq-aux-loss expert-bias padded sp pp",
     "seq-aux-loss per-token cp",
     "mtp z-loss padded rope-skipped recompute-block sp",
+    "mtp z-loss padded recompute",
     # Stages that hold different kinds of parameters
     "tied frozen-embedding vpp",
     "experts-alternate pp ep",

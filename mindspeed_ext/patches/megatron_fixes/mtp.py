@@ -8,6 +8,7 @@ counted tokens, and so does not depend on how samples fall into microbatches.
 import copy
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -188,6 +189,20 @@ def take_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs:
         return original(layer, *args, **kwargs)
     finally:
         del layer._proj_and_transformer_layer
+
+
+@PATCHES.wrap(
+    f"{_MTP}.MultiTokenPredictionLayer._checkpointed_forward",
+    reason="It is given a padding mask, and takes none.",
+    since="0.18",
+    until="0.19",
+)
+def recompute_padded(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    bound, padding = copy.copy(layer), kwargs.pop("padding_mask", None)
+    if padding is not None:
+        run = partial(layer._proj_and_transformer_layer, padding_mask=padding)
+        bound._proj_and_transformer_layer = run
+    return original(bound, *args, **kwargs)
 
 
 @PATCHES.wrap(
