@@ -162,7 +162,6 @@ _APART = [
     ("clamp", "glu-offset"),
     ("biases", "shared-expert shared-gate shared-overlap"),
     ("biases", "sp", _EXPERTS),
-    ("mtp", "tied", "pp vpp"),
     *([] if release.at_least("0.16") else [("biases", _EXPERTS), ("mtp", "packed")]),
 ]
 

@@ -32,6 +32,7 @@ KNOWN = [
     "mtp z-loss padded recompute",
     # Stages that hold different kinds of parameters
     "tied frozen-embedding vpp",
+    "tied mtp pp",
     "experts-alternate pp ep",
     # Options that drop each other
     "window documents",
