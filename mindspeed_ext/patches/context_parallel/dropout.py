@@ -81,7 +81,9 @@ def embedding_dropout(
     reason=_REPEATS,
     when=_is_split,
 )
-def router_jitter(original: Callable[..., Tensor], router: Any, input: Tensor) -> Tensor:
-    if router.config.moe_input_jitter_eps is None:
-        return original(router, input)
-    return _on_own_tokens(input.device, original, router, input)
+def router_jitter(
+    original: Callable[..., Tensor], router: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    draw = partial(original, router, *args, **kwargs)
+    jitters = router.config.moe_input_jitter_eps is not None
+    return _on_own_tokens(router.weight.device, draw) if jitters else draw()

@@ -95,7 +95,9 @@ def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kw
     reason="Fused and overlapped activations drop the clamp and the offset or refuse experts' "
     "biases, and pipeline stages would round an fp32 residual.",
 )
-def keep_options_in_effect(original: Callable[..., None], config: Any) -> None:
+def keep_options_in_effect(
+    original: Callable[..., None], config: Any, *args: Any, **kwargs: Any
+) -> None:
     clamps = getattr(config, "activation_func_clamp_value", None) is not None
     if clamps or vars(config).get("glu_linear_offset"):
         config.moe_shared_expert_overlap &= release.at_least("0.21")
@@ -104,7 +106,7 @@ def keep_options_in_effect(original: Callable[..., None], config: Any) -> None:
         config.bias_activation_fusion &= config.activation_func.__name__ == "quick_gelu"
     if config.fp32_residual_connection and config.pipeline_dtype is not None:
         config.pipeline_dtype = torch.float32
-    original(config)
+    original(config, *args, **kwargs)
 
 
 @PATCHES.wrap(
@@ -121,7 +123,7 @@ def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     "megatron.core.transformer.spec_utils.import_module",
     reason="A `--spec` that cannot be imported gives the default layers.",
 )
-def require_spec(original: Callable[..., Any], module_path: Any) -> Any:
+def require_spec(original: Callable[..., Any], module_path: Any, *args: Any, **kwargs: Any) -> Any:
     if len(module_path) != 2:
         raise ConfigError(f"--spec takes a module and a name in it, not {' '.join(module_path)}")
     module, name = module_path
@@ -129,4 +131,4 @@ def require_spec(original: Callable[..., Any], module_path: Any) -> Any:
         getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"--spec {module} {name} cannot be imported: {error}") from error
-    return original(module_path)
+    return original(module_path, *args, **kwargs)

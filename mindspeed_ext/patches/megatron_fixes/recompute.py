@@ -33,11 +33,15 @@ def _learns(module: torch.nn.Module) -> bool:
     since="0.21",
 )
 def checkpoint_after_frozen_layers(
-    original: Callable[..., Any], function: Callable[..., Any], distribute: bool, *inputs: Any
+    original: Callable[..., Any],
+    function: Callable[..., Any],
+    distribute: bool,
+    *inputs: Any,
+    **kwargs: Any,
 ) -> Any:
     """An empty input keeps the call in the graph, unless all modules that it ran are frozen."""
     if not _starts_the_graph(inputs):
-        return original(function, distribute, *inputs)
+        return original(function, distribute, *inputs, **kwargs)
 
     def anchored(*inputs: Any) -> Any:
         outputs = function(*inputs[:-1])
@@ -47,7 +51,8 @@ def checkpoint_after_frozen_layers(
 
     modules: list[torch.nn.Module] = []
     with register_module_forward_pre_hook(lambda module, _: modules.append(module)):
-        outputs = original(anchored, distribute, *inputs, torch.empty(0, requires_grad=True))
+        anchor = torch.empty(0, requires_grad=True)
+        outputs = original(anchored, distribute, *inputs, anchor, **kwargs)
     if modules and not any(map(_learns, modules)):
         return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
     return outputs
@@ -55,10 +60,14 @@ def checkpoint_after_frozen_layers(
 
 @PATCHES.wrap(f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until="0.21")
 def keep_output_after_frozen_layers(
-    original: Callable[..., Any], checkpoint: Any, function: Callable[..., Any], *inputs: Any
+    original: Callable[..., Any],
+    checkpoint: Any,
+    function: Callable[..., Any],
+    *inputs: Any,
+    **kwargs: Any,
 ) -> Any:
     if not _starts_the_graph(inputs):
-        return original(checkpoint, function, *inputs)
+        return original(checkpoint, function, *inputs, **kwargs)
     checkpoint.discard_output_and_register_recompute = lambda hook_tensor: None
     return function(*inputs)
 
@@ -70,14 +79,19 @@ def keep_output_after_frozen_layers(
     until="0.19",
 )
 def checkpoint_tensors_only(
-    original: Callable[..., Any], function: Callable[..., Any], distribute: bool, *inputs: Any
+    original: Callable[..., Any],
+    function: Callable[..., Any],
+    distribute: bool,
+    *inputs: Any,
+    **kwargs: Any,
 ) -> Any:
     others = {i: x for i, x in enumerate(inputs) if not torch.is_tensor(x)}
 
     def with_others(*saved: Any) -> Any:
         return function(*(others.get(i, x) for i, x in enumerate(saved)))
 
-    return original(with_others, distribute, *(x if torch.is_tensor(x) else None for x in inputs))
+    tensors = (x if torch.is_tensor(x) else None for x in inputs)
+    return original(with_others, distribute, *tensors, **kwargs)
 
 
 @PATCHES.wrap(

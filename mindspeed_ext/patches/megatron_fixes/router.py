@@ -40,9 +40,11 @@ def keep_buffer_precision(
     reason="The global loss is divided by DP twice, and a per-token sequence loss by the batch.",
     since="0.16",
 )
-def whole_coefficient(original: Callable[..., float], router: Any, aux_loss_type: str) -> float:
+def whole_coefficient(
+    original: Callable[..., float], router: Any, aux_loss_type: str, *args: Any, **kwargs: Any
+) -> float:
     """Megatron logs a loss divided by this number, so only its gradient changes."""
-    coefficient = original(router, aux_loss_type)
+    coefficient = original(router, aux_loss_type, *args, **kwargs)
     if coefficient and aux_loss_type == "global_aux_loss":
         return coefficient * router.tp_dp_cp_group.size() / router.tp_cp_group.size()
     if aux_loss_type == "seq_aux_loss":
