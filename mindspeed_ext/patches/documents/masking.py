@@ -49,7 +49,9 @@ def _is_decoder(block: Any) -> bool:
     f"{_CORE}.transformer.multi_token_prediction.MultiTokenPredictionBlock.forward",
     reason=_REASON,
 )
-@PATCHES.wrap(f"{_CORE}.ssm.mamba_block.MambaStack.forward", reason=_REASON, since="0.16", until="0.18")
+@PATCHES.wrap(
+    f"{_CORE}.ssm.mamba_block.MambaStack.forward", reason=_REASON, since="0.16", until="0.18"
+)
 @PATCHES.wrap(
     f"{_CORE}.models.hybrid.hybrid_block.HybridStack.forward", reason=_REASON, since="0.18"
 )

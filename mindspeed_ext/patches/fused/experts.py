@@ -96,10 +96,13 @@ def forward(
     "megatron.core.transformer.moe.router.Router.gating",
     reason="Gradient-accumulation fusion leaves out the router's weight.",
 )
-def gating(original: Callable[..., Tensor], router: Any, input: Tensor) -> Tensor:
+def gating(
+    original: Callable[..., Tensor], router: Any, input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     weight, config = router.weight, router.config
     plain = (
         config.gradient_accumulation_fusion
+        and not (args or kwargs)
         and (input.device, input.dtype) == (weight.device, weight.dtype)
         and config.moe_router_dtype is None
         and getattr(router, "bias", None) is None
@@ -107,7 +110,7 @@ def gating(original: Callable[..., Tensor], router: Any, input: Tensor) -> Tenso
     )
     buffers = main_grads.of([weight]) if plain else None
     if not buffers:
-        return original(router, input)
+        return original(router, input, *args, **kwargs)
     rows = input.flatten(0, -2)
     logits = ops.grouped_linear(rows, [weight], [len(rows)], grad_buffers=buffers)
     main_grads.mark_when_filled([weight], logits)
