@@ -14,7 +14,8 @@ from mindspeed_ext.utils.collectives import collective_error, from_all_ranks
 #: What a job, its launcher or the file system leaves in `--save` that is no checkpoint.
 _BY_PRODUCTS = (
     *("*.log", "*.out", "*.err", "progress.txt", "wandb", "events.out.tfevents.*"),
-    *("lost+found", ".nfs*", "tmp*.probe", "rescue"),
+    *("lost+found", ".nfs*", "tmp*.probe", "rescue", "*Dataset-*"),
+    *("wgrads", "dgrads", "params", "activations", "tokens_per_expert"),
     *(f"{name}.new" for name in (tracker.NAME, tracker.STATE_NAME)),
 )
 
@@ -108,16 +109,25 @@ def refuse_unknown(request: Request, expected: tuple[str, ...] = ()) -> None:
     `expected` holds the patterns of further names that the folder may have.
     """
     root = request.root
-    if not os.path.lexists(root):
-        return
     inside = os.path.join(os.path.abspath(root), "")
     own = tuple(path for path in request.own_paths if path.startswith(inside))
     try:
+        if _is_missing(root):
+            return
         unknown = next(_unknown_files(root, (*expected, *_BY_PRODUCTS), own), None)
     except OSError as error:
         raise ConfigError(f"cannot read the folder {root}: {error.strerror}") from None
     if unknown:
         raise ConfigError(_explain(root, unknown))
+
+
+def _is_missing(path: Path) -> bool:
+    """Raises where that cannot be told, as behind a locked folder or a broken link."""
+    try:
+        path.lstat()
+    except FileNotFoundError:
+        return _is_missing(path.parent) or bool(path.parent.stat())
+    return False
 
 
 def _unknown_files(folder: Path, known: tuple[str, ...], own: tuple[str, ...]) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """The file that names a folder's last finished iteration."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from mindspeed_ext.errors import ConfigError
@@ -62,15 +63,15 @@ def latest(root: Path) -> str | None:
         raise ConfigError(f"{path} is damaged; write the iteration to {root / NAME}") from error
 
 
-def prepare(root: Path, writes_tracker: bool) -> None:
+def prepare(root: Path, writes_tracker: bool, sub_models: Iterable[str] = ()) -> None:
     """On every rank. Before the first save, leave a sign that this is why there is no tracker."""
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot save to {root}: {error}") from None
     if writes_tracker and not (root / NAME).exists():
-        earlier = [*root.glob("iter_*"), *root.glob(f"*/{NAME}")]  # also a sub-model's
-        if all(path.name == NAME and _text(path.parent) == RELEASE for path in earlier):
+        trained = any(_text(root / name) not in (None, RELEASE) for name in sub_models)
+        if not (trained or any(root.glob("iter_*"))):
             _draft(root / NAME).touch()
 
 

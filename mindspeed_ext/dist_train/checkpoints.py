@@ -33,9 +33,10 @@ def find(request: Request, config: Config) -> dict[str, Source]:
     found = {model.name: _initial(request, model.name, last) for model in config.models}
     trained = [source.folder for source in found.values() if source and not source.release]
     if trained and not request.weights_only and not any(s.release for s in found.values()):
-        raise ConfigError(
-            f"{sources.lost_tracker(root, trained[0])} To take the weights alone, pass --finetune."
-        )
+        advice = "To take the weights alone, pass --finetune"
+        if absent := [f"'{name}'" for name, source in found.items() if not source]:
+            advice += f"; {' and '.join(absent)} would then start from random weights"
+        raise ConfigError(f"{sources.lost_tracker(root, trained[0])} {advice}.")
     return found
 
 
@@ -97,8 +98,9 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
     import torch.distributed as dist
 
     here = state.require_session()
-    folders = [folder(root, model.name, iteration) for model in here.placement.config.models]
-    tracker.prepare(Path(root), here.rank == 0)
+    names = [model.name for model in here.placement.config.models]
+    folders = [folder(root, name, iteration) for name in names]
+    tracker.prepare(Path(root), here.rank == 0, names)
     replacing.begin(folders)
     try:
         path = Path(replacing.redirect(folder(root, here.model.name, iteration)))

@@ -9,3 +9,4 @@ class FewerSyncs(FusedFeature):
 
     name = "fewer-syncs"
     patch_sets = (syncs.PATCHES,)
+    suits_cuda_graphs = False

@@ -9,3 +9,4 @@ class FusedAdamW(FusedFeature):
 
     name = "fused-adamw"
     patch_sets = (optimizer.PATCHES, clipping.PATCHES, main_params.PATCHES)
+    suits_cuda_graphs = False

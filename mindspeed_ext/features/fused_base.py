@@ -9,12 +9,19 @@ from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patching import PatchManager, PatchSet
 
 
+def _captures_graphs(args: Namespace) -> bool:
+    names = "enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph", "cuda_graph_impl"
+    return any(getattr(args, name, None) not in (None, False, "none") for name in names)
+
+
 class FusedFeature(Feature):
     """On from level 1, or at any level by its MindSpeed flag. Decided anew on every call."""
 
     level = 1
     patch_sets: ClassVar[tuple[PatchSet, ...]]
     flag: ClassVar[str | None] = None
+    #: False if it moves parameters or waits for the device, which a captured graph cannot follow.
+    suits_cuda_graphs: ClassVar[bool] = True
 
     def register_args(self, parser: ArgumentParser) -> None:
         # Megatron's own parser already has --use-flash-attn.
@@ -28,6 +35,8 @@ class FusedFeature(Feature):
             patch_set.register(patch_manager, when=self._is_on_now)
 
     def is_on(self, args: Namespace) -> bool:
+        if not self.suits_cuda_graphs and _captures_graphs(args):
+            return False
         return self.in_level(args) or self._flag_given(args)
 
     def flag_needs(self, args: Namespace, name: str, values: tuple[Any, ...], option: str) -> None:

@@ -103,8 +103,7 @@ def record_state(outcome, optimizer):
                 {name: torch.as_tensor(value).detach().clone() for name, value in state.items()}
             )
     outcome.loss_scale = float(optimizer.get_loss_scale())
-    default = {"host": torch.get_rng_state(), "device": torch.cuda.get_rng_state()}
-    outcome.rng = default | get_cuda_rng_tracker().get_states()
+    outcome.rng = {"default": torch.cuda.get_rng_state(), **get_cuda_rng_tracker().get_states()}
 
 
 def assert_identical(actual, expected):

@@ -9,6 +9,7 @@ import torch
 
 from mindspeed_ext.checkpoints import tracker
 from mindspeed_ext.patches import release
+from mindspeed_ext.patches.megatron_fixes import residuals
 from tests.checkpoints.loop import NO_DROPOUT, assert_close, assert_identical, pretrain, wrap
 from tests.ranks import RankError, run_ranks
 from tests.training.launch import LLAMA, arguments, losses, needs_script, run_script, train
@@ -66,7 +67,8 @@ def test_no_weight_stays_random_unless_that_is_asked_for(saved, refused, tmp_pat
     job = f"{form} --load {root} --finetune"
     refused(f"{job} --qk-layernorm", "it lacks 4 of .*random initial values")
     refused(f"{job} --num-layers 2", "cannot load .*layers")
-    refused(f"{job} --num-attention-heads 2", "heads was 4 and is 2")
+    refused(f"{job} --num-attention-heads 2 --dist-ckpt-strictness log_all", "was 4 and is 2")
+    refused(f"{job} --apply-layernorm-1p", "layernorm-1p was False and is True")
     refused(f"{job} --ffn-hidden-size 32", "has the shape")
     refused(f"{job} --vocab-size 900", "word_embeddings")
     refused(f"{job} --vocab-size 300", "word_embeddings")
@@ -180,6 +182,43 @@ def test_experts_load_whether_layers_are_stacked_or_numbered(saved, tmp_path, co
     root, (whole,) = saved(f"{flags} {before}")
     (rest,) = pretrain(tmp_path, corpus, f"{JOB} {flags} {after} --load {root} --ckpt-step 1")
     assert rest.losses == {number: whole.losses[number] for number in (2, 3)}
+
+
+def _as_an_earlier_release():
+    def save(original, *args, **kwargs):
+        from megatron.training import get_args
+
+        vars(get_args()).pop(residuals.TAKES_EFFECT, None)
+        return original(*args, **kwargs)
+
+    wrap("megatron.training.checkpointing.save_checkpoint", save)
+
+
+@slow
+def test_a_flag_that_had_no_effect_does_not_gain_one_in_mid_run(saved, refused, tmp_path, corpus):
+    flag = "--apply-residual-connection-post-layernorm"
+    root, whole = saved(flag)
+    assert_identical(pretrain(tmp_path, corpus, f"{JOB} {flag} --load {root} --ckpt-step 2"), whole)
+    pretrain(tmp_path, corpus, f"{JOB} {flag} --save old", setup=_as_an_earlier_release)
+    refused(f"{flag} --load old --ckpt-step 2", "had no effect")
+
+
+@slow
+def test_a_save_while_fp16_overflows_resumes(saved, tmp_path, corpus):
+    form = "--fp16 --ckpt-format torch --use-distributed-optimizer"
+    root, (whole,) = saved(form)
+    (rest,) = pretrain(tmp_path, corpus, f"{JOB} {form} --load {root} --ckpt-step 1")
+    assert rest.loss_scale == whole.loss_scale < 2**32
+
+
+@slow
+@pytest.mark.skipif(release.at_least("0.13"), reason="later releases build no dense model")
+def test_a_dense_model_is_upcycled(saved, tmp_path, corpus):
+    form = f"{LLAMA} {NO_DROPOUT}"
+    root, (dense,) = saved(form)
+    flags = f"{JOB} {form} --load {root} --ckpt-step 2 --save moe --moe-use-upcycling"
+    log = train(tmp_path, corpus, f"{flags} --vocab-size 500 --num-experts 2 --moe-router-topk 2")
+    assert losses(log)[0] == pytest.approx(dense.losses[3], rel=0.01)
 
 
 def _with_the_unused_output_weight(folder, argv):

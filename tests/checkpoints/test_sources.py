@@ -29,7 +29,15 @@ def fill(root, words):
         path.write_text(text)
 
 
-@pytest.mark.parametrize("words", ["", "train.log tb/events.out.tfevents.1", "cache/a data.bin"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "",
+        "train.log tb/events.out.tfevents.1",
+        "cache/a data.bin",
+        "wgrads/2/a 0f-GPTDataset-train.npy",
+    ],
+)
 def test_a_folder_with_only_the_jobs_own_files_is_a_first_run(tmp_path, words):
     fill(tmp_path, words)
     assert not sources.find(Request(tmp_path / "missing"))
@@ -59,7 +67,7 @@ def test_anything_else_is_not(tmp_path, words, message):
 def test_a_file_or_a_broken_link_is_not_a_missing_folder(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "link").symlink_to(tmp_path / "unmounted")
-    for name in ("file", "link"):
+    for name in ("file", "link", "file/run", "link/runs/run"):
         with pytest.raises(ConfigError, match="cannot read the folder"):
             sources.find(Request(tmp_path / name))
 
@@ -71,6 +79,13 @@ def test_the_tracker_that_users_edit_decides(tmp_path):
     fill(tmp_path, "=2")
     assert sources.find(Request(tmp_path)).iteration == 2
     assert sources.find(Request(tmp_path, step=4)).iteration == 4
+
+
+def test_other_checkpoints_in_the_folder_do_not_block_a_restart_after_its_first_save(tmp_path):
+    fill(tmp_path, "base/=4 base/4")
+    tracker.prepare(tmp_path, writes_tracker=True)
+    fill(tmp_path, "2")
+    assert not sources.find(Request(tmp_path, own_paths=(str(tmp_path / "base"),)))
 
 
 def start(tmp_path, models, save=None, **request):
@@ -109,7 +124,7 @@ def test_sub_models_start_at_one_iteration(tmp_path, words, finetune, expected):
 @pytest.mark.parametrize("saved", ["vit/4", "vit/4 vit/=4 gpt/4", "vit/4 gpt/4 gpt/=4"])
 def test_a_job_that_died_in_its_first_save_starts_as_it_did(tmp_path, before, saved, expected):
     fill(tmp_path / "run", before)
-    tracker.prepare(tmp_path / "run", writes_tracker=True)
+    tracker.prepare(tmp_path / "run", True, ["vit", "gpt"])
     fill(tmp_path / "run", saved)
     assert start(tmp_path, FROZEN, tmp_path / "run") == expected
 
@@ -117,7 +132,7 @@ def test_a_job_that_died_in_its_first_save_starts_as_it_did(tmp_path, before, sa
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("vit/=4 vit/4", "iter_0000004 but no latest"),
+        ("vit/=4 vit/4", "iter_0000004 but no latest.*'gpt' would then start from random"),
         ("vit/4", "iter_0000004 but no latest"),
         ("gpt/=4 gpt/4", "iter_0000004 but no latest"),
         ("=4 gpt/=4 gpt/4", "'vit'.*iter_0000004 is missing"),

@@ -189,6 +189,8 @@ def test_the_loader_drains_the_device_before_it_forks_workers():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     with counts.counting() as counted:
-        batches = iter(StatefulDataLoader(range(4), batch_size=4, num_workers=1))
+        batches = iter(
+            StatefulDataLoader(range(4), 4, num_workers=1, multiprocessing_context="fork")
+        )
     assert counted.total("synchronisations") == 1
     assert next(batches).tolist() == [0, 1, 2, 3]

@@ -110,7 +110,7 @@ def run(model, rows, labelled, forward_only=True):
             joined = output.new_zeros(1, length, *output.shape[2:])
             joined[:, mine["position_ids"][0]] = output.detach()
             torch.distributed.all_reduce(joined, group=parallel_state.get_context_parallel_group())
-            total, count, _ = batch.loss(output, torch.ones_like(output), 0)
+            total, count, _ = batch.loss(rows := output.flatten(1), torch.ones_like(rows), 0)
             return total, count, {"output": joined}
 
         return chunk(mine["tokens"], mine["position_ids"], None, labels=labels), reduce

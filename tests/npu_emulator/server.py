@@ -1,7 +1,6 @@
 """Import torch_npu once, then serve each request that arrives on a socket in new processes."""
 
 import importlib
-import io
 import os
 import pickle
 import signal
@@ -11,30 +10,14 @@ from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 
 from mindspeed_ext import device, local_ranks
+from tests.npu_emulator.pickling import dumps
 
 TIME_LIMIT_S = 300
 
 
-class _Pickler(pickle.Pickler):
-    """A tensor as an array: its own pickle calls `torch.load`, which megatron-core wraps."""
-
-    def reducer_override(self, value):
-        torch = sys.modules["torch"]
-        if not isinstance(value, torch.Tensor):
-            return NotImplemented
-        value = value.detach().cpu()
-        array = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        return _tensor, (array, value.dtype)
-
-
-def _tensor(array, dtype):
-    return importlib.import_module("torch").from_numpy(array).to(dtype)
-
-
 def _outcome(serve, request):
     try:
-        _Pickler(reply := io.BytesIO()).dump((True, serve(*pickle.loads(request))))
-        return reply.getvalue()
+        return dumps((True, serve(*pickle.loads(request))))
     except BaseException:
         return pickle.dumps((False, traceback.format_exc()))
 
@@ -80,5 +63,5 @@ def serve(connection):
 
 
 if __name__ == "__main__":
-    # By its own name, so that `_tensor` is found, and ranks do not run this module again.
+    # By its own name, so that ranks do not run this module again.
     importlib.import_module("tests.npu_emulator.server").serve(Connection(int(sys.argv[1])))

@@ -26,7 +26,7 @@ import tempfile
 import pytest
 
 from tests import ranks
-from tests.npu_emulator import host
+from tests.npu_emulator import host, pickling
 from tests.ranks import RankError
 
 needs_wheel = pytest.mark.skipif(not host.has_wheel(), reason="the venv has no torch_npu wheel")
@@ -74,7 +74,7 @@ def _server():
 
 def _ask(way, *request):
     # Not `send`, which would pass tensors as shared memory.
-    _server().send_bytes(pickle.dumps((way, pickle.dumps(request))))
+    _server().send_bytes(pickle.dumps((way, pickling.dumps(request))))
     return pickle.loads(_server().recv_bytes())
 
 

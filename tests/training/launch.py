@@ -51,7 +51,7 @@ def run_script(folder, argv):
         os.dup2(log.fileno(), 1)
         sys.stdout = log
         sys.argv = ["run", str(SCRIPT), *argv]
-        multiprocessing.set_start_method("fork", force=True)  # as under torchrun
+        multiprocessing.set_start_method("fork", force=True)  # workers start faster so
         try:
             runpy.run_module("mindspeed_ext.run", run_name="__main__", alter_sys=True)
         except SystemExit as stop:

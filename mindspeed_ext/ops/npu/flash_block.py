@@ -23,21 +23,25 @@ def _operand(x: Tensor, size: int, packed: bool) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _head_major(
-    lengths: tuple[int, ...], heads: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Packed statistics are stored by sequence, then by head. Indices into that order, and back."""
-    by_token = torch.arange(sum(lengths) * heads, device="cpu").view(-1, heads)
-    stored = torch.cat([sequence.T.flatten() for sequence in by_token.split(lengths)])
-    places = torch.empty_like(stored).scatter_(0, stored, by_token.flatten())
-    return upload(stored, device), upload(places, device)
+def _token_table(lengths: tuple[int, ...], heads: int, device: torch.device) -> Tensor:
+    """For each token: the place of its first head's statistic, and the step to the next head's."""
+    sizes = torch.tensor(lengths, device="cpu")
+    starts, steps = (x.repeat_interleave(sizes) for x in (sizes.cumsum(0) - sizes, sizes))
+    first = torch.arange(len(steps), device="cpu") + starts * (heads - 1)
+    return upload(torch.stack([first, steps])[..., None], device, torch.int32)
+
+
+def _places(bands: list[Band], heads: int, device: torch.device) -> Tensor:
+    """Packed statistics are stored by sequence, then by head. Their places, by token and head."""
+    first, step = _token_table(tuple(band.sq for band in bands), heads, device)
+    return (step * torch.arange(heads, dtype=step.dtype, device=device)).add_(first).view(-1)
 
 
 def _by_token(statistic: Tensor, bands: list[Band], heads: int) -> Tensor:
     """One of the operator's statistics, without its repeats, as [s, b, n, 1]."""
     if len(bands) == 1:
         return statistic.permute(2, 0, 1, 3)
-    _, places = _head_major(tuple(band.sq for band in bands), heads, statistic.device)
+    places = _places(bands, heads, statistic.device)
     return statistic.flatten().index_select(0, places).view(-1, 1, heads, 1)
 
 
@@ -45,8 +49,8 @@ def _by_head(x: Tensor, bands: list[Band]) -> Tensor:
     """The inverse of `_by_token`, with the repeats."""
     if len(bands) == 1:
         return x.permute(1, 2, 0, 3).repeat(1, 1, 1, _REPEATS)
-    stored, _ = _head_major(tuple(band.sq for band in bands), x.shape[2], x.device)
-    return x.flatten().index_select(0, stored).view(len(x), -1, 1).repeat(1, 1, _REPEATS)
+    stored = x.new_zeros(x.numel()).index_add_(0, _places(bands, x.shape[2], x.device), x.flatten())
+    return stored.view(len(x), -1, 1).repeat(1, 1, _REPEATS)
 
 
 def attention_block(

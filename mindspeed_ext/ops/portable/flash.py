@@ -34,7 +34,7 @@ def attention(
         query, key, value = query[:, None], key[:, None], value[:, None]
     bounds = cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)]
     segments = _segments(*bounds, causal, window)
-    form = kernel_attention if query.is_cuda else BlockwiseAttention.apply
+    form = kernel_attention if query.device.type == "cuda" else BlockwiseAttention.apply
     out = form(query, key, value, segments, mask, scale, dropout_p)
     return out.squeeze(1) if packed else out
 

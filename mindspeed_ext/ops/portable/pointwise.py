@@ -30,7 +30,8 @@ class _RMSNorm(torch.autograd.Function):
         x, weight, inverse_rms = ctx.saved_tensors
         unit = x * inverse_rms
         buffer = grad * unit
-        weight_grad = deliver(buffer.reshape(-1, len(weight)).sum(0), weight, ctx.grad_buffer)
+        rounded = buffer.reshape(-1, len(weight)).sum(0).to(weight.dtype)  # as without a buffer
+        weight_grad = deliver(rounded, weight, ctx.grad_buffer)
         along_unit = buffer.mul_(weight).mean(-1, keepdim=True)
         x_grad = torch.mul(grad, weight.to(unit.dtype), out=buffer)
         x_grad.addcmul_(unit, along_unit, value=-1).mul_(inverse_rms)

@@ -58,7 +58,7 @@ class Problem:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tensor:
     """Takes and returns this rank's [s, b, heads, d]."""
-    if problem.groups.ring.size == 1 and (only := problem.tiles(0, query.device)):
+    if problem.groups.ring.size == 1 and len(only := problem.tiles(0, query.device)) == 1:
         return _whole(query, key, value, problem, *only)
     return _RingAttention.apply(query, key, value, problem)
 

@@ -116,9 +116,7 @@ class Load:
     def changes(self, labelled: dict[str, str]) -> str:
         """In words, those of the flags that differ from the checkpoint's."""
         now = vars(self.flags)
-        was = {
-            name: getattr(self.saved_flags, name, None) or now[name] for name in labelled.values()
-        }
+        was = now | {name: x for name, x in vars(self.saved_flags).items() if x is not None}
         return ", ".join(
             f"{label} was {was[name]} and is {now[name]}"
             for label, name in labelled.items()

@@ -47,6 +47,8 @@ _inside: ContextVar[Load] = ContextVar("inside")
 def load_checkpoint(original: Call, *args: Any, **kwargs: Any) -> tuple[int, float]:
     from megatron.training import get_args
 
+    if "model" in kwargs:  # as Megatron's upcycling calls it
+        kwargs["ddp_model"] = kwargs.pop("model")
     load = Load(bind(original, args, kwargs), get_args())
     with unpickling.restricted():
         locating.find_source(load)
@@ -76,7 +78,7 @@ def _start_afresh(load: Load, original: Call) -> None:
 
 def _read_megatrons(load: Load, original: Call) -> None:
     formats.read_common_state(load)
-    weights.check_heads(load)
+    weights.check_meaning(load)
     optimizer.check(load)
     progress.check_sample_order(load)
     if load.format == "torch":

@@ -15,6 +15,7 @@ PATCHES = PatchSet()
 @PATCHES.wrap(
     "megatron.core.optimizer.optimizer.Float16OptimizerWithFloat16Params.sharded_state_dict",
     "megatron.core.optimizer.optimizer.FP32Optimizer.sharded_state_dict",
+    "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.get_parameter_state_dp_zero",
     reason="Saved before its first step, as while fp16 overflows, Adam lacks what loading needs.",
 )
 @PATCHES.wrap(

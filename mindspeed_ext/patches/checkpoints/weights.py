@@ -8,12 +8,21 @@ from typing import Any
 from mindspeed_ext.checkpoints import matching
 from mindspeed_ext.checkpoints.matching import Mismatch
 from mindspeed_ext.parallel import schemes
+from mindspeed_ext.patches import release
 from mindspeed_ext.patches.checkpoints import formats, keys
 from mindspeed_ext.patches.checkpoints.context import Load
 from mindspeed_ext.patches.groups.state import say
+from mindspeed_ext.patches.megatron_fixes import residuals
 from mindspeed_ext.utils.collectives import collective_error, from_all_ranks
 
 _VOCABULARY = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+_MEANING = {
+    "--num-attention-heads": "num_attention_heads",
+    "--rotary-interleaved": "rotary_interleaved",
+    "--apply-layernorm-1p": (
+        "layernorm_zero_centered_gamma" if release.at_least("0.16") else "apply_layernorm_1p"
+    ),
+}
 
 
 def regridded(load: Load) -> str:
@@ -22,12 +31,17 @@ def regridded(load: Load) -> str:
     return f"the layers had {was} and have {now}" if vars(load.saved_flags) and was != now else ""
 
 
-def check_heads(load: Load) -> None:
-    """With other heads, the same shapes hold queries, keys and values in another order."""
-    if load.is_strict and (
-        change := load.changes({"--num-attention-heads": "num_attention_heads"})
-    ):
+def check_meaning(load: Load) -> None:
+    """Under these flags the weights have the same shapes, and mean something else."""
+    if change := load.changes(_MEANING):
         raise collective_error(f"cannot load {load.source.folder}: {change}")
+    now, saved = vars(load.flags).get, vars(load.saved_flags).get
+    was_ignored = saved(residuals.FLAG) and not saved(residuals.TAKES_EFFECT)
+    if load.resumes and now(residuals.FLAG) and was_ignored:
+        raise collective_error(
+            f"{load.source.folder} was trained while --apply-residual-connection-post-layernorm "
+            "had no effect. To go on with that model, leave the flag out."
+        )
 
 
 def check_torch_format(load: Load) -> None:

@@ -69,7 +69,6 @@ def _end_tokens(batch: Mapping[str, Any]) -> Tensor | None:
 @PATCHES.wrap(
     f"{_DATASETS}._get_ltor_masks_and_position_ids",
     reason="Only it sees a sample's tokens before the padding token is overwritten.",
-    when=resets_mask,
 )
 def note_ends(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _latest_ends
@@ -81,9 +80,9 @@ def note_ends(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_DATASETS}.GPTDataset.__getitem__",
     reason="Where the padding token also ends documents, it turns those ends into token 0.",
-    when=resets_mask,
 )
 def keep_ends(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    """It goes by the dataset's config: a worker that was not forked has no settings."""
     sample, config = original(dataset, *args, **kwargs), dataset.config
     if config.reset_attention_mask and dataset._pad_token_id == config.tokenizer.eod:
         sample[ENDS] = _latest_ends

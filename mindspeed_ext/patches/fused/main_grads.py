@@ -13,7 +13,9 @@ def is_plain(weight: Tensor) -> bool:
 
 
 def of(weights: Sequence[Any]) -> list[Tensor] | None:
-    """The weights' buffers, if Megatron's DDP has given each of them one."""
+    """The weights' buffers, if DDP has given each one, and no hook wants to see its gradient."""
+    if any(weight._backward_hooks for weight in weights):
+        return None
     managed = (
         is_plain(w) and w.requires_grad and hasattr(w, "grad_added_to_main_grad") for w in weights
     )

@@ -85,8 +85,7 @@ def sort_chunks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if given["fused"]:
         return original(*args, **kwargs)
     sizes, order = given["split_sizes"].tolist(), given["sorted_idxs"].tolist()
-    filled = [n for n in order if sizes[n]]
-    if filled == sorted(filled):
+    if order == sorted(order) or not any(sizes):  # Otherwise a schedule may free the input.
         return given["input"], given["probs"]
     tensors = given["input"], given["probs"]
     return tuple(None if x is None else _ReorderChunks.apply(x, sizes, order) for x in tensors)

@@ -36,6 +36,15 @@ def refuse_contradictions(args: Namespace) -> None:
         )
 
 
+def drop_single_virtual_stage(args: Namespace) -> None:
+    """As later releases do. 0.12.1 would run its interleaved schedule on one chunk, and fail."""
+    layers = args.num_layers_per_virtual_pipeline_stage or 0
+    is_whole_stage = layers * args.pipeline_model_parallel_size == args.num_layers
+    if args.num_virtual_stages_per_pipeline_rank == 1 or is_whole_stage:
+        args.num_layers_per_virtual_pipeline_stage = None
+        args.num_virtual_stages_per_pipeline_rank = None
+
+
 @PATCHES.wrap(
     "megatron.core.models.gpt.gpt_model.GPTModel.__init__",
     reason="Entry scripts drop two RoPE flags, and an unknown kind of position gives none.",
@@ -99,11 +108,15 @@ def keep_options_in_effect(
     original: Callable[..., None], config: Any, *args: Any, **kwargs: Any
 ) -> None:
     clamps = getattr(config, "activation_func_clamp_value", None) is not None
-    if clamps or vars(config).get("glu_linear_offset"):
+    is_variant = clamps or vars(config).get("glu_linear_offset")
+    if is_variant:
         config.moe_shared_expert_overlap &= release.at_least("0.21")
-        config.bias_activation_fusion &= config.activation_func.__name__ == "quick_gelu"
-    if config.num_moe_experts and config.add_bias_linear and config.gated_linear_unit:
-        config.bias_activation_fusion &= config.activation_func.__name__ == "quick_gelu"
+    if is_variant or (
+        config.num_moe_experts and config.add_bias_linear and config.gated_linear_unit
+    ):
+        config.bias_activation_fusion &= (
+            getattr(config.activation_func, "__name__", "") == "quick_gelu"
+        )
     if config.fp32_residual_connection and config.pipeline_dtype is not None:
         config.pipeline_dtype = torch.float32
     original(config, *args, **kwargs)

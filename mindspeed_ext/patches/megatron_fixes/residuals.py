@@ -10,6 +10,9 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
+FLAG = "apply_residual_connection_post_layernorm"
+#: Among the arguments, so that a checkpoint tells whether its model followed the flag.
+TAKES_EFFECT = "follows_post_layernorm_residual"
 LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer.__init__"
 #: For each branch of a layer: its norm, and what adds its output to the residual.
 _BRANCHES = {

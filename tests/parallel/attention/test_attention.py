@@ -48,6 +48,18 @@ def test_eight_ranks_match_the_formula():
     run_ranks(_all_cases, 8, LARGE)
 
 
+def _many_documents():
+    shape, tokens = groups(2, 1), 2200
+    inputs = [torch.randn(tokens // 2, 1, 2, 4) for _ in range(3)]
+    documents = Documents((tokens,), (tokens,), tuple(range(tokens + 1)))
+    out = attention(*inputs, shape, Hidden(True), scale=1.0, documents=(documents,) * 2)
+    torch.testing.assert_close(out, inputs[2])
+
+
+def test_ulysses_takes_more_documents_than_one_call_of_a_kernel():
+    run_ranks(_many_documents, 2)
+
+
 def _saved_bytes(shape, tokens=64):
     saved = {}
 

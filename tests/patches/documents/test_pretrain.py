@@ -11,7 +11,16 @@ from mindspeed_ext.patches import release
 from tests.checkpoints.loop import NO_DROPOUT, assert_close, pretrain, wrap
 from tests.patches.context_parallel.test_pretrain import _use_chats, corpus  # noqa: F401
 from tests.ranks import run_ranks
-from tests.training.launch import CHECKOUT, LLAMA, needs_script
+from tests.training.launch import (
+    CHECKOUT,
+    EXAMPLE,
+    LLAMA,
+    SCRIPT,
+    arguments,
+    losses,
+    needs_script,
+    under_torchrun,
+)
 
 pytestmark = needs_script
 slow = pytest.mark.slow
@@ -158,3 +167,39 @@ def test_overlapped_experts_keep_documents_apart(tmp_path, corpus, flag, setup):
     expected = pretrain(tmp_path / "plain", corpus, flags, 2, setup)
     flags += " --overlap-moe-expert-parallel-comm"
     assert_close(pretrain(tmp_path / "overlap", corpus, flags, 2, setup), expected, 1e-3)
+
+
+@slow
+@pytest.mark.skipif(not (CHECKOUT and release.at_least("0.16")), reason="needs a script with plans")
+def test_overlapped_experts_may_get_no_token(tmp_path, corpus):  # noqa: F811
+    flags = f"""{SHORT} {LLAMA} --micro-batch-size 1 --bf16 --num-experts 4 --moe-router-topk 1
+        --moe-router-pre-softmax --moe-token-dispatcher-type alltoall --train-iters 6
+        --expert-model-parallel-size 2"""
+    expected = pretrain(tmp_path / "plain", corpus, flags, 2)
+    flags += " --overlap-moe-expert-parallel-comm"
+    assert_close(pretrain(tmp_path / "overlap", corpus, flags, 2), expected, 1e-2)
+
+
+_PADS_WITH_EOD = """
+import multiprocessing, runpy, sys
+sys.path.append({root!r})
+from tests.patches.documents.test_pretrain import _pad_with_eod
+if __name__ == "__main__":
+    multiprocessing.set_start_method("forkserver", force=True)
+    _pad_with_eod()
+    runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+@slow
+@pytest.mark.skipif(bool(CHECKOUT), reason="it starts our own script")
+def test_workers_that_are_not_forked_find_the_documents(tmp_path, corpus):  # noqa: F811
+    """Python 3.14 starts them from a server, without this job's settings."""
+    script = tmp_path / "script.py"
+    script.write_text(_PADS_WITH_EOD.format(script=str(SCRIPT), root=str(EXAMPLE.parents[1])))
+    flags = f"{SHORT} {RESET} --vocab-size 500 --train-iters 1 --eval-iters 0 --num-layers 1"
+    runs = [
+        under_torchrun(tmp_path, 1, "-m", "mindspeed_ext.run", script, *arguments(corpus, workers))
+        for workers in (flags, f"{flags} --num-workers 1")
+    ]
+    assert losses(runs[0].stdout) == losses(runs[1].stdout) != [], runs[1].stdout

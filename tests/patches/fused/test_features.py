@@ -4,7 +4,9 @@ from enum import Enum
 import pytest
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features.fewer_syncs import FewerSyncs
 from mindspeed_ext.features.flash_attention import FlashAttention
+from mindspeed_ext.features.fused_adamw import FusedAdamW
 from mindspeed_ext.features.fused_rmsnorm import FusedRMSNorm
 from mindspeed_ext.features.fused_rope import FusedRope
 from mindspeed_ext.features.fused_swiglu import FusedSwiGLU
@@ -62,3 +64,9 @@ def test_an_explicit_attention_backend_wins_over_the_level(backend, level, on):
     choice = Enum("AttnBackend", [backend])[backend]
     args = Namespace(optimization_level=level, attention_backend=choice)
     assert FlashAttention().is_on(args) is on
+
+
+@pytest.mark.parametrize("feature", [FusedAdamW(), FewerSyncs()])
+def test_what_a_cuda_graph_cannot_follow_is_off_under_one(feature):
+    assert feature.is_on(Namespace(optimization_level=2, cuda_graph_impl="none"))
+    assert not feature.is_on(Namespace(optimization_level=2, cuda_graph_impl="local"))

@@ -55,6 +55,13 @@ def test_a_flag_that_cannot_take_effect_is_refused(tmp_path, corpus, flags, mess
         train(tmp_path, corpus, f"{SHORT} {flags}")
 
 
+@pytest.mark.skipif(release.at_least("0.13"), reason="later releases do this themselves")
+def test_one_virtual_stage_is_a_plain_pipeline(tmp_path, corpus):
+    flags = f"{SHORT} --num-layers 2 --pipeline-model-parallel-size 2"
+    one = train(tmp_path, corpus, f"{flags} --num-layers-per-virtual-pipeline-stage 1", 2)
+    assert losses(one) == losses(train(tmp_path, corpus, flags, 2)) != []
+
+
 def test_validation_may_come_while_fp16_still_overflows(tmp_path, corpus):
     flags = """--num-layers 1 --fp16 --use-distributed-optimizer --overlap-grad-reduce
         --overlap-param-gather --eval-interval 1 --hysteresis 1 --initial-loss-scale 2097152
