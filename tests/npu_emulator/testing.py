@@ -18,7 +18,9 @@ All but the last two fork a preloaded process, so they are cheap and share no st
 import atexit
 import functools
 import multiprocessing
+import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,9 +36,9 @@ needs_wheel = pytest.mark.skipif(not host.has_wheel(), reason="the venv has no t
 
 @functools.cache
 def _folder():
-    folder = tempfile.TemporaryDirectory(prefix="npu-emulator-")
-    atexit.register(folder.cleanup)
-    return folder.name
+    folder, owner = tempfile.mkdtemp(prefix="npu-emulator-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder))  # not in a fork
+    return folder
 
 
 def _environment(**options):
