@@ -1,6 +1,7 @@
 """Run a function on several real ranks of this machine, over loopback."""
 
 import contextlib
+import faulthandler
 import io
 import multiprocessing
 import os
@@ -136,6 +137,7 @@ def _rank_main(
     _to_parent = sender
     os.register_at_fork(after_in_child=sender.close)  # or a child would hide this rank's death
     os.setpgid(0, 0)
+    faulthandler.enable()
     (watch := threading.Thread(target=_end_with_parent, daemon=True)).start()
     try:
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}

@@ -47,13 +47,13 @@ def check(names):
 
 
 @pytest.mark.lane
-@pytest.mark.parametrize("names", filter(options.possible, KNOWN))
+@pytest.mark.parametrize("names", list(filter(options.possible, KNOWN)))
 def test_a_job_that_megatron_gets_wrong(names):
     check(names)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", options.covering(seed=0))
+@pytest.mark.parametrize("names", list(options.covering(seed=0)))
 def test_every_pair(names):
     check(names)
 

@@ -49,17 +49,17 @@ class _CrossEntropy(torch.autograd.Function):
             loss = lse - torch.where(owns.any(0), (picks * owns).sum(0), picks.amax(0))
         #: The log of this rank's share of the probability.
         log_share = None if group is None else mine[0] - lse
-        ctx.save_for_backward(logits, column, owned, local, log_share)
-        return loss.clone() if loss is local else loss  # The caller may change it in place.
+        ctx.save_for_backward(logits, column, owned, local.neg().exp_(), log_share)
+        return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, column, owned, local, log_share = ctx.saved_tensors
+        logits, column, owned, target_prob, log_share = ctx.saved_tensors
         factor = grad if log_share is None else grad * log_share.exp()
         result = logits.softmax(1).mul_(factor[:, None])
         # The target's entry is a difference of close numbers, so it is formed in fp32.
-        at_target = torch.addcmul(grad * owned, factor, local.neg().exp_(), value=-1).neg_()
+        at_target = (factor * target_prob).sub_(grad * owned)
         return result.scatter_(1, column[:, None], at_target[:, None].to(result.dtype)), None, None
 
 

@@ -50,7 +50,8 @@ def defer_check(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
     result = call.arguments["result"]
     if not (_checks.deferring and isinstance(result, Tensor) and result.numel() == 1):
         return original(*args, **kwargs)
-    call.arguments["result"] = result.detach().clone()  # The schedule scales the loss in place.
+    if result.requires_grad:  # The schedule scales the loss in place.
+        call.arguments["result"] = result.detach().clone()
     _checks.pending.append((original, call))
 
 

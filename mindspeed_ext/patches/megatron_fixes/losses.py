@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -60,7 +62,7 @@ def count_at_least_one_token(original: Callable[..., Any], *args: Any, **kwargs:
             if len(results) != 3:
                 return results
             loss, tokens, report = results
-            return loss, tokens + (tokens == 0), report
+            return loss, torch.as_tensor(tokens).clamp(min=1), report
 
         return output, clamped
 
