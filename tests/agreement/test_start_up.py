@@ -95,7 +95,7 @@ def test_command_lines(folder):
             ("--lr 1e-3", "--lr 0.001", None),
             ("--lr 1e-3", "--lr 2e-3", "--lr is 0.001 on rank 0, but 0.002 on rank 1."),
             ("--load a", "", '--load is "a" on rank 0, but unset on rank 1.'),
-            ("--load a --save b/", "--load ./a --save b", None),
+            ("--save b/ --save-interval 1", "--save ./b --save-interval 1", None),
             ("", "--micro-batch-size 1", "--micro-batch-size is 2 on rank 0, but 1 on rank 1."),
             ("", "--bf16", "--bf16 is false on rank 0, but true on rank 1."),
             ("", "--disable-bias-linear", "add_bias_linear (--disable-bias-linear) is true on"),
