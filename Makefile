@@ -69,6 +69,7 @@ lint: $(READY)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(TEST_READY)
 	$(VENV)/bin/python -m tests.docs.tables

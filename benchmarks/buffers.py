@@ -7,10 +7,10 @@ from math import ceil
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from mindspeed_ext.cli import plan_args, plan_model
 from mindspeed_ext.hccl.buffers import MB, default_mb
 from mindspeed_ext.hccl.job import Job
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.plan import plan_args, plan_model
+from mindspeed_ext.process_groups.layout import Layout
 
 _SHARED = """
     --world-size 64 --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --swiglu --bf16

@@ -20,9 +20,9 @@ ALONE = "one core"
 def groups(kind: str):
     import torch.distributed as dist
 
-    from mindspeed_ext.parallel.groups import ContextGroups, Team
+    from mindspeed_ext.process_groups.groups import ContextGroups, GroupInfo
 
-    world = Team(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)
+    world = GroupInfo(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)
     alone = world.part(1)
     return ContextGroups(kind, world, *((world, alone) if kind == "a2a" else (alone, world)), alone)
 
@@ -38,10 +38,11 @@ def step(attend: Callable, shape: tuple[int, ...]) -> Callable[[], None]:
 def ours(
     kind: str, sequence: int = SEQUENCE, heads: int = HEADS, size: int = SIZE
 ) -> Callable[[], None]:
-    from mindspeed_ext.parallel.attention import Hidden, attention
+    from mindspeed_ext.context_parallel.attention import attention
+    from mindspeed_ext.context_parallel.masks import MaskSpec
 
     team = groups(kind)
-    attend = partial(attention, groups=team, hidden=Hidden(causal=True), scale=size**-0.5)
+    attend = partial(attention, groups=team, hidden=MaskSpec(causal=True), scale=size**-0.5)
     return step(attend, (sequence // team.whole.size, 1, heads, size))
 
 
@@ -91,7 +92,7 @@ def gpt() -> dict[str, Callable[[], None]]:
 def best_seconds(build: Callable[[], dict[str, Callable[[], None]]]) -> dict[str, float]:
     import torch.distributed as dist
 
-    from mindspeed_ext.patches.fused import cpu
+    from mindspeed_ext.patches.fused_ops import cpu
 
     cpu.keep_freed_memory(lambda: None)  # as building a model does
     runs = build()

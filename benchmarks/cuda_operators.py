@@ -1,4 +1,4 @@
-"""Time each operator's CUDA body beside its portable one: forward and backward, in bf16.
+"""Time each operator's CUDA backend beside its portable one: forward and backward, in bf16.
 
 Shapes are those of Qwen3-30B-A3B at 8,192 tokens. Prints a Markdown table.
 """
@@ -38,8 +38,8 @@ def block(**options: object) -> Work:
     inputs = [x.detach() for x in qkv(TOKENS, 1)]
 
     def work() -> object:
-        out, log_total, gradients = ops.attention_block(*inputs, scale=0.1, **options)
-        return gradients(*inputs, out, log_total, inputs[0])
+        out, lse, gradients = ops.attention_block(*inputs, scale=0.1, **options)
+        return gradients(*inputs, out, lse, inputs[0])
 
     return work
 
@@ -120,7 +120,7 @@ def milliseconds(work: Work, calls: int = 5, repeats: int = 5) -> float:
 def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Operator, ms | CUDA body | portable body | speed-up |\n|---|--:|--:|--:|")
+    print("| Operator, ms | CUDA backend | portable backend | speed-up |\n|---|--:|--:|--:|")
     for name, case in CASES.items():
         work = case()
         ours = milliseconds(work)

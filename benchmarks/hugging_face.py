@@ -93,7 +93,7 @@ def flush(folder):
 def peers(folder, repeats, scratch):
     from transformers import AutoModelForCausalLM
 
-    from mindspeed_ext.patches.fused import cpu
+    from mindspeed_ext.patches.fused_ops import cpu
 
     cpu.keep_freed_memory(lambda: None)  # as building our model does, which spares page faults
 

@@ -66,7 +66,7 @@ def take_turn(trainer, number: int) -> float:
 
 def warm_up(trainer) -> tuple[int, int, int]:
     """Returns the bytes of optimizer state, of gradients kept, and of gradients at their peak."""
-    from mindspeed_ext.patches.sharded import memory
+    from tests.patches.sharded_optimizer import memory
 
     model = trainer.models[0]
     with memory.watching_gradients(model) as seen:

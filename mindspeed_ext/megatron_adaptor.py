@@ -9,10 +9,12 @@ from mindspeed_ext.errors import ConfigError
 
 device.current()  # before anything imports torch
 
-from mindspeed_ext.features.beside import BesideRunner  # noqa: E402
-from mindspeed_ext.features.registry import load_features  # noqa: E402
-from mindspeed_ext.features.runner import FeatureRunner  # noqa: E402
-from mindspeed_ext.patches import late_import, mindspeed, release  # noqa: E402
+from mindspeed_ext.manager.mindspeed_compat import BesideRunner  # noqa: E402
+from mindspeed_ext.manager.registry import load_features  # noqa: E402
+from mindspeed_ext.manager.runner import FeatureRunner  # noqa: E402
+from mindspeed_ext.patches import release  # noqa: E402
+from mindspeed_ext.patches.compatibility import late_import  # noqa: E402
+from mindspeed_ext.patches.frameworks import mindspeed  # noqa: E402
 from mindspeed_ext.patching import PatchManager  # noqa: E402
 
 patch_manager = PatchManager(

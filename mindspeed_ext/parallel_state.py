@@ -9,9 +9,10 @@ from mindspeed_ext import megatron_adaptor  # noqa: F401
 import torch
 from megatron.core import parallel_state as megatron
 
-from mindspeed_ext.patches.groups import regenerate, state
-from mindspeed_ext.patches.groups.getters import *  # noqa: F403
+from mindspeed_ext.patches.expert_groups import regenerate
 from mindspeed_ext.patches.high_availability.replicas import *  # noqa: F403
+from mindspeed_ext.patches.process_groups import state
+from mindspeed_ext.patches.process_groups.getters import *  # noqa: F403
 
 FIRST_STAGE, MIDDLE_STAGE, LAST_STAGE = range(3)
 

@@ -148,7 +148,7 @@ def test_megatron_may_be_imported_first():
         torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         repatch({"hccl_group_buffer": "tp:64"})
         kept["initialize"]()
-        from mindspeed_ext.patches.groups import state
+        from mindspeed_ext.patches.process_groups import state
         assert state.current.config.hccl("tp")["hccl_buffer_size"] == 64
         parallel_state.destroy_model_parallel()
         job = Job(model={"num_moe_experts": 2, "bias_activation_fusion": True}, steps=1)

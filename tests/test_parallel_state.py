@@ -3,7 +3,7 @@ import os
 import pytest
 
 from mindspeed_ext import settings
-from tests.patches.groups import worlds
+from tests.patches.process_groups import worlds
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.lane

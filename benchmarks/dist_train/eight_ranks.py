@@ -14,10 +14,10 @@ from pathlib import Path
 import uniform
 import workloads
 
-from mindspeed_ext.cli.plan_forecast import describe
-from mindspeed_ext.dist_train.planner import files, stages
-from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
+from mindspeed_ext.plan.auto import files, stages
+from mindspeed_ext.plan.auto.search import search
+from mindspeed_ext.plan.plan_forecast import describe
 
 RUNS = 2 * len(workloads.LARGE["encoders"])
 #: A sample between stages is 64 KB, which takes gloo about as long as 32 MB take at 100 GB/s.

@@ -15,11 +15,11 @@ from statistics import fmean, median
 
 import workloads
 
-from mindspeed_ext.cli.plan_forecast import describe
-from mindspeed_ext.dist_train.planner import files
-from mindspeed_ext.dist_train.planner.prediction import predict
-from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.local_ranks import run_ranks
+from mindspeed_ext.plan.auto import files
+from mindspeed_ext.plan.auto.prediction import predict
+from mindspeed_ext.plan.auto.search import search
+from mindspeed_ext.plan.plan_forecast import describe
 
 SCALE, TURNS = workloads.SMALL, 5
 #: (TP, PP, layers of the language model on the first stage, micro-batch size)

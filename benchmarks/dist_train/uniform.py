@@ -15,9 +15,9 @@ import numpy as np
 
 from mindspeed_ext.dist_train.config import Config
 from mindspeed_ext.dist_train.placement import Stage
-from mindspeed_ext.dist_train.planner import stages
-from mindspeed_ext.dist_train.planner.prediction import STEPS, Problem, schedule_of
-from mindspeed_ext.dist_train.planner.simulator import Demand, Simulator
+from mindspeed_ext.plan.auto import stages
+from mindspeed_ext.plan.auto.prediction import STEPS, Problem, schedule_of
+from mindspeed_ext.plan.auto.simulator import Demand, Simulator
 
 #: What an encoder layer counts for when the chain is cut, against its mean time.
 EMPHASES = (0.7, 1, 1.3, 1.7, 2.5)

@@ -4,7 +4,7 @@ import random
 
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.costs import Machine
-from mindspeed_ext.dist_train.planner.prediction import STEPS, Problem
+from mindspeed_ext.plan.auto.prediction import STEPS, Problem
 
 #: How often a sample has so many images: text alone, a picture, a tiled page, a short video.
 IMAGES = {0: 30, 1: 35, 2: 15, 4: 10, 8: 6, 16: 4}

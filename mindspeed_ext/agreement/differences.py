@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from mindspeed_ext.parallel.summary import name_ranks
+from mindspeed_ext.process_groups.summary import name_ranks
 
 #: Ranks that have the same settings, and those settings as JSON data.
 Variant = tuple[Sequence[int], dict[str, Any]]

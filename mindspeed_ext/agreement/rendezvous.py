@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from mindspeed_ext.agreement.differences import first_difference
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel.summary import name_ranks
+from mindspeed_ext.process_groups.summary import name_ranks
 
 _TIME_TO_READ = timedelta(seconds=10)
 

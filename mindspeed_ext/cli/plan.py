@@ -5,10 +5,10 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from mindspeed_ext.cli import plan_args, plan_auto, plan_dist_train, plan_model
 from mindspeed_ext.dist_train import flags as dist_train
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel.schemes import flag
+from mindspeed_ext.plan import plan_args, plan_auto, plan_dist_train, plan_model
+from mindspeed_ext.utils.flags import flag
 
 
 def main(argv: list[str]) -> int:
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     _refuse_overwriting(args, passed_over)
     plan = _build(args, passed_over)
     if args.html is not None:
-        from mindspeed_ext.cli import plan_html
+        from mindspeed_ext.plan import plan_html
 
         _write(args.html, plan_html.render(plan))
     if args.json:
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
         except BrokenPipeError:  # as under `| head`
             return 1
     else:
-        from mindspeed_ext.cli import plan_table
+        from mindspeed_ext.plan import plan_table
 
         plan_table.show(plan)
     return 0
@@ -37,7 +37,7 @@ def _build(args: Namespace, passed_over: list[str]) -> plan_model.Plan:
         if config := dist_train.read(args):
             return plan_dist_train.build(config, args, passed_over)
         return plan_model.build(args, passed_over)
-    from mindspeed_ext.cli import plan_forecast  # imports NumPy
+    from mindspeed_ext.plan import plan_forecast  # imports NumPy
 
     plan = plan_forecast.build(plan_auto.problem(args), args, passed_over)
     if args.write_config is not None:

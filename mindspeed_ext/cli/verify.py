@@ -12,14 +12,14 @@ from mindspeed_ext.errors import ConfigError
 # Before the features load: ranks cannot share an accelerator, and may outnumber the ones here.
 os.environ.setdefault("MINDSPEED_EXT_DEVICE", "cpu")
 
-from mindspeed_ext.cli import plan_args, plan_dist_train, plan_model
 from mindspeed_ext.dist_train import flags as dist_train
 from mindspeed_ext.high_availability import flags as replicas
 from mindspeed_ext.local_ranks import RankError
-from mindspeed_ext.parallel import flags as layout_flags
-from mindspeed_ext.parallel import summary
 from mindspeed_ext.parity import TOLERANCE, Job, Report
 from mindspeed_ext.patches import release
+from mindspeed_ext.plan import plan_args, plan_dist_train, plan_model
+from mindspeed_ext.process_groups import flags as layout_flags
+from mindspeed_ext.process_groups import summary
 from mindspeed_ext.verify import flags, megatron_parser, real_size, run, shrink, sub_models, tiny
 
 

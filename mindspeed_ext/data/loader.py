@@ -175,7 +175,7 @@ class _Reader(Iterator[Any]):
         self._counter = "_rcvd_idx" if has_workers else "_sampler_iter_yielded"
         self._first = getattr(source, self._counter)
         # Without workers the dataset is read in the training process, whose RNG must not move.
-        self._around = nullcontext if has_workers else Scratch().lent
+        self._around = nullcontext if has_workers else Scratch().fork_rng
 
     def __next__(self) -> Any:
         with self._around():

@@ -85,7 +85,7 @@ class Sampled:
         return self._indices[positions]
 
     def _draw(self, epoch: int) -> Indices:
-        with Scratch().lent():
+        with Scratch().fork_rng():
             seed_globals(derive_seed(self._seed, epoch))  # for samplers that take no seed
             sampler = self._cls(self._dataset, **self._options)
             if hasattr(sampler, "set_epoch"):

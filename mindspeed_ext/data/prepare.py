@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -91,9 +92,8 @@ def _place(group: Any) -> tuple[int, int]:
     started = dist.is_initialized()
     if (dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))) == 1:
         return 0, 1
-    from megatron.core import parallel_state
-
-    if not parallel_state.model_parallel_is_initialized():
+    parallel_state = sys.modules.get("megatron.core.parallel_state")
+    if parallel_state is None or not parallel_state.model_parallel_is_initialized():
         raise ConfigError(
             "prepare_dataloader needs initialize_model_parallel to have been called, or a "
             "process_group: otherwise every rank would read the same samples."

@@ -36,7 +36,7 @@ class Scratch:
         self._bits = numpy.random.MT19937(0)
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def fork_rng(self) -> Iterator[None]:
         python, cpu = random.getstate(), torch.default_generator.get_state()
         bits = get_bit_generator()  # swapping it is cheaper than copying its state
         set_bit_generator(self._bits)

@@ -2,7 +2,7 @@
 
 A microbatch of the job goes through every sub-model. One whose DP size does not divide it takes
 `span` microbatches at a time, as a round, and divides that evenly and in order. Its replicas so
-form `span` teams, and microbatch m falls to team m % span.
+form `span` replica sets, and microbatch m falls to replica set m % span.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.dist_train.placement import Placement
-from mindspeed_ext.parallel.divisibility import require_divisible
+from mindspeed_ext.process_groups.divisibility import require_divisible
 
 
 class Cut(NamedTuple):
@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     share: int
 
     @property
-    def team(self) -> int:
+    def replica_set(self) -> int:
         """The replicas that take part in one microbatch."""
         return self.dp // self.span
 

@@ -105,7 +105,7 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
     try:
         path = Path(replacing.redirect(folder(root, here.model.name, iteration)))
         path.mkdir(parents=True, exist_ok=True)
-        with state.alone():
+        with state.as_default_group():
             yield path
     finally:
         replacing.end(folders)
@@ -125,5 +125,5 @@ def loading(root: str | Path) -> Iterator[Path]:
             raise ConfigError(f"{root} holds no finished checkpoint: it has no {TRACKER}")
         found = find(Request(Path(root)), here.placement.config)
     sources.require_agreement(found)
-    with state.alone():
+    with state.as_default_group():
         yield found[here.model.name].folder

@@ -28,7 +28,7 @@ class SubModel:
     context_parallel_size: int = 1
     expert_model_parallel_size: int = 1
     expert_tensor_parallel_size: int | None = None
-    #: The later sub-model, its host, on whose ranks it runs.
+    #: The later sub-model, its owner, on whose ranks it runs.
     shares: str | None = None
     #: How many of the job's microbatches make one of its own. See `batches`.
     span: int | None = None
@@ -107,13 +107,13 @@ class Config:
             raise model.error("run_ahead needs forward_only or shares")
         if model.shares is None:
             return
-        hosts = {m.name: m for m in self.models[model.model_index + 1 :] if not m.shares}
-        if model.shares not in hosts:
+        owners = {m.name: m for m in self.models[model.model_index + 1 :] if not m.shares}
+        if model.shares not in owners:
             raise model.error(
                 f"shares: {model.shares!r} is not a later sub-model with ranks of its own "
-                f"(those: {', '.join(hosts) or 'none'})"
+                f"(those: {', '.join(owners) or 'none'})"
             )
-        if model.world_size != (size := hosts[model.shares].world_size):
+        if model.world_size != (size := owners[model.shares].world_size):
             raise model.error(
                 f"it shares all {size} ranks of '{model.shares}', so leave out its world_size"
             )
@@ -152,30 +152,30 @@ class Config:
         return [other for other in self.models if model.name in other.inputs]
 
     def ranks(self, model: SubModel) -> range:
-        host = self.named(model.shares) if model.shares else model
+        owner = self.named(model.shares) if model.shares else model
         first = sum(
-            other.world_size for other in self.hosts if other.model_index < host.model_index
+            other.world_size for other in self.owners if other.model_index < owner.model_index
         )
         return range(first, first + model.world_size)
 
     @property
-    def hosts(self) -> list[SubModel]:
+    def owners(self) -> list[SubModel]:
         """The sub-models with ranks of their own."""
         return [model for model in self.models if not model.shares]
 
     def at(self, rank: int) -> SubModel:
         """The sub-model that owns `rank`."""
-        return self.residents(rank)[-1]
+        return self.local_models(rank)[-1]
 
-    def residents(self, rank: int) -> list[SubModel]:
-        """The sub-models that run on `rank`; their host is the last."""
+    def local_models(self, rank: int) -> list[SubModel]:
+        """The sub-models that run on `rank`; their owner is the last."""
         self.check_world(rank + 1, at_most=True)
         return [model for model in self.models if rank in self.ranks(model)]
 
     def check_world(self, world_size: int, at_most: bool = False) -> None:
         total = self.ranks(self.last).stop
         if world_size > total or (world_size < total and not at_most):
-            terms = " + ".join(f"{model.name} {model.world_size}" for model in self.hosts)
+            terms = " + ".join(f"{model.name} {model.world_size}" for model in self.owners)
             raise ConfigError(
                 f"{self.path}: world_size adds up to {terms} = {total}, "
                 f"but the job has {'at least ' * at_most}{world_size} ranks."

@@ -12,7 +12,7 @@ from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config_file import ByGroup
 from mindspeed_ext.hccl.names import group_name
-from mindspeed_ext.parallel.layout import WORLD
+from mindspeed_ext.process_groups.layout import WORLD
 from mindspeed_ext.utils import spelling, yaml
 from mindspeed_ext.utils.yaml import must_be
 

@@ -56,7 +56,7 @@ class Pipeline:
         return schedule, schedule.of_rank(self.rank)
 
     def _end(self, edge: Edge, sends: bool, *turns: tuple[int, int]) -> Any:
-        """This rank's Sender or Receiver between two (team, span); None if it is not its turn."""
+        """This rank's Sender or Receiver between two (replica set, span); None out of turn."""
         sides = self.placement.sides(edge, self.rank, turns)
         if self.rank not in sides[not sends].ranks:
             return None

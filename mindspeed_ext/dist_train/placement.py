@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from mindspeed_ext.dist_train.config import Config
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel import flags
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups import flags
+from mindspeed_ext.process_groups.layout import Layout
 
 
 class Stage(NamedTuple):
@@ -45,10 +45,10 @@ class Side:
         rest, tp = divmod(self.ranks.index(rank), self.tp)
         return *divmod(rest, self.cp), tp
 
-    def team(self, index: int, teams: int) -> "Side":
-        size = len(self.ranks) // teams
+    def replica_set(self, index: int, replica_sets: int) -> "Side":
+        size = len(self.ranks) // replica_sets
         ranks = self.ranks[index * size : (index + 1) * size]
-        return Side(self.dp // teams, self.cp, self.tp, ranks)
+        return Side(self.dp // replica_sets, self.cp, self.tp, ranks)
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,13 @@ class Placement:
         return Side(layout.dp, layout.cp, layout.tp, tuple(ranks))
 
     def sides(self, edge: Edge, rank: int, turns: Iterable[tuple[int, int]]) -> tuple[Side, Side]:
-        """Both ends as `rank` sees them, given the (team, span) whose turn it is at each.
+        """Both ends as `rank` sees them, given the (replica set, span) whose turn it is at each.
 
         Inside a sub-model, it has only its one neighbour.
         """
-        source, target = (self.side(s).team(*turn) for s, turn in zip(edge, turns, strict=True))
+        source, target = (
+            self.side(s).replica_set(*turn) for s, turn in zip(edge, turns, strict=True)
+        )
         if edge.is_boundary:
             return source, target
         place = (source if rank in source.ranks else target).place(rank)

@@ -22,7 +22,7 @@ SENDS_IN_FLIGHT = 2
 
 class Action(NamedTuple):
     backward: bool
-    #: Of the job. At either end, the team whose turn it is does the action.
+    #: Of the job. At either end, the replica set whose turn it is does the action.
     microbatch: int
     #: A stage computes, and an edge transfers.
     at: Stage | Edge
@@ -67,10 +67,12 @@ class Schedule:
     def of_rank(self, rank: int) -> list[Action]:
         placement = self.batches.placement
         turns = {}
-        for model in placement.config.residents(rank):
+        for model in placement.config.local_models(rank):
             cut = self.batches.cuts[model.name]
-            team = placement.coordinate(model.name, rank, "dp") // cut.team
-            turns[placement.stage_of(rank, model.name)] = range(team, self.microbatches, cut.span)
+            replica_set = placement.coordinate(model.name, rank, "dp") // cut.replica_set
+            turns[placement.stage_of(rank, model.name)] = range(
+                replica_set, self.microbatches, cut.span
+            )
         return [
             action
             for action in self.actions
@@ -98,7 +100,7 @@ class Schedule:
     def _reach(self, model: SubModel, microbatch: int) -> tuple[int, int]:
         """The microbatch that this one's forward pass precedes, and that its backward follows.
 
-        Teams with ranks of their own work in turns, each with a second microbatch under way.
+        Replica sets with ranks of their own work in turns, each with a second microbatch under way.
         Those that hold up a pipeline, or exchange tokens, all work at once.
         """
         length, first = self.batches.cuts[model.name].span, microbatch

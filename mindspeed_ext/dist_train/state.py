@@ -24,7 +24,7 @@ class Session:
     group: Any
     #: The ranks of all sub-models that train.
     trained_group: Any
-    #: The sub-model in use: the host, but inside `use`.
+    #: The sub-model in use: the owner, but inside `use`.
     model: SubModel
     #: Gives Megatron's globals from the sub-model of the first name to that of the second.
     switch: Callable[[str, str], None]
@@ -34,16 +34,16 @@ class Session:
     has_stepped: bool = False
     #: Whether the training sets so far had a cost by sample.
     balanced: set[bool] = field(default_factory=set)
-    #: Those of guests, until their host's is made.
+    #: Those of colocated models, until their owner's is made.
     optimizers: dict[str, Any] = field(default_factory=dict)
-    #: By name, what `pretrain` would hold of each guest, if it knew of them.
-    guests: dict[str, Any] = field(default_factory=dict)
-    #: By name, the iteration and the consumed samples that each resident has loaded.
+    #: By name, what `pretrain` would hold of each colocated model, if it knew of them.
+    colocated_models: dict[str, Any] = field(default_factory=dict)
+    #: By name, the iteration and the consumed samples that each local sub-model has loaded.
     progress: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
-    def residents(self) -> list[SubModel]:
-        return self.placement.config.residents(self.rank)
+    def local_models(self) -> list[SubModel]:
+        return self.placement.config.local_models(self.rank)
 
     @property
     def ranks(self) -> range:
@@ -104,7 +104,7 @@ def get_dist_model_config(name: str | None = None, rank: int | None = None) -> S
 
 def get_local_names() -> list[str]:
     """The sub-models on this rank: those that share it, and last the one that owns it."""
-    return [model.name for model in require_config().residents(_rank())]
+    return [model.name for model in require_config().local_models(_rank())]
 
 
 @contextmanager
@@ -164,8 +164,8 @@ def get_num_microbatches(global_batch_size: int, size: int) -> int:
 
 def get_checkpoint_folder(folder: str | Path) -> Path:
     """The folder of the sub-model in use, given the one that `saving` or `loading` gave."""
-    host = Path(replacing.final_name(str(folder)))
-    path = Path(replacing.redirect(host.parents[1] / require_session().model.name / host.name))
+    owner = Path(replacing.final_name(str(folder)))
+    path = Path(replacing.redirect(owner.parents[1] / require_session().model.name / owner.name))
     path.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -181,7 +181,7 @@ def get_subworld_group() -> Any:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def as_default_group() -> Iterator[None]:
     """Make this sub-model torch.distributed's whole world, with ranks from 0.
 
     For code that addresses the world and rank 0 without asking, as checkpointing does.

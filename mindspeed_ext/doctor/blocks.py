@@ -16,9 +16,9 @@ class _InTwoBlocks(torch.autograd.Function):
         ctx.halves = [(query, *(x[n::2] for x in kv)) for n in (0, 1)]
         blocks = [ops.attention_block(*half, **options) for half in ctx.halves]
         outs, logs, ctx.gradients = zip(*blocks, strict=True)
-        log_total = torch.logaddexp(*logs)
-        out = outs[0] * (logs[0] - log_total).exp() + outs[1] * (logs[1] - log_total).exp()
-        ctx.merged = out.to(query.dtype), log_total
+        lse = torch.logaddexp(*logs)
+        out = outs[0] * (logs[0] - lse).exp() + outs[1] * (logs[1] - lse).exp()
+        ctx.merged = out.to(query.dtype), lse
         return out
 
     @staticmethod

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_ext import device, ops
+from mindspeed_ext.context_parallel import attention as cp
+from mindspeed_ext.context_parallel.documents import positions
+from mindspeed_ext.context_parallel.masks import MaskSpec
 from mindspeed_ext.doctor import blocks, plain
 from mindspeed_ext.doctor.findings import Finding, Level, describe
 from mindspeed_ext.ops.cuda import compiled
-from mindspeed_ext.parallel import attention as shared
-from mindspeed_ext.parallel.attention.documents import positions
-from mindspeed_ext.parallel.groups import ContextGroups, Team
+from mindspeed_ext.process_groups.groups import ContextGroups, GroupInfo
 
 #: The largest relative L2 error that passes.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
@@ -68,7 +69,7 @@ def _dropout(dtype: torch.dtype) -> Pairs:
 
 def _shared(kind: str, dtype: torch.dtype, **options: Any) -> Pairs:
     """Each rank holds its part of a causal sequence, and gets the gradients of that part."""
-    world = Team(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)
+    world = GroupInfo(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)
     alone = world.part(1)
     groups = ContextGroups(
         kind, world, *((world, alone) if kind == "a2a" else (alone, world)), alone
@@ -77,9 +78,7 @@ def _shared(kind: str, dtype: torch.dtype, **options: Any) -> Pairs:
 
     def fused(query: Tensor, key: Tensor, value: Tensor, causal: bool, **more: Any) -> Tensor:
         mine = rows.to(query.device)
-        out = shared.attention(
-            query[mine], key[mine], value[mine], groups, shared.Hidden(causal), **more
-        )
+        out = cp.attention(query[mine], key[mine], value[mine], groups, MaskSpec(causal), **more)
         return torch.zeros_like(query).index_copy(0, mine, out)
 
     pairs = _compare(fused, plain.attention, _QKV, dtype, scale=0.2, causal=True, **options)

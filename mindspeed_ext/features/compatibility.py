@@ -1,21 +1,20 @@
-"""Level 0: stock Megatron on the present device, without NVIDIA's libraries."""
+"""Stock Megatron on the present device, without NVIDIA's libraries."""
 
 from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext import device
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches import (
+from mindspeed_ext.patches.compatibility import (
     datasets,
     imports,
     kernels,
     norms,
     nvidia_flags,
     on_cpu,
-    windows,
+    on_npu,
     without_te,
 )
-from mindspeed_ext.patches.checkpoints import torch_optimizers
 from mindspeed_ext.patching import PatchManager
 
 LEVELS = (0, 1, 2)
@@ -51,13 +50,24 @@ class Compatibility(Feature):
             patch_set.register(patch_manager)
         for module in (
             imports,
-            torch_optimizers,
             datasets,
             kernels,
             norms,
             without_te,
-            windows,
         ):
             module.PATCHES.register(patch_manager)
         if here.name == "cpu":
             on_cpu.PATCHES.register(patch_manager)
+
+
+class Ascend(Feature):
+    name = "ascend"
+    level = 0
+
+    def validate_args(self, args: Namespace) -> None:
+        if device.current().name == "npu" and getattr(args, "moe_router_dtype", None) == "fp64":
+            raise ConfigError("--moe-router-dtype fp64 would compute in fp32 on an NPU; use fp32")
+
+    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
+        if device.current().name == "npu":
+            on_npu.PATCHES.register(patch_manager)

@@ -7,8 +7,8 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.dist_train import (
     arguments,
+    colocated,
     groups,
-    guests,
     optimizer,
     samplers,
     schedule,
@@ -31,6 +31,6 @@ class DistTrain(Feature):
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         state.config = flags.read(args)
         arguments.PATCHES.register(patch_manager)
-        guests.PATCHES.register(patch_manager, when=guests.has_guests)
+        colocated.PATCHES.register(patch_manager, when=colocated.has_colocated)
         for module in (groups, schedule, optimizer, samplers, training):
             module.PATCHES.register(patch_manager, when=state.is_running)

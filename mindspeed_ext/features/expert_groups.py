@@ -1,12 +1,12 @@
-"""Process groups from one checked layout, in which experts may have their own rank order."""
+"""Expert groups in a rank order of their own."""
 
 from argparse import ArgumentParser, Namespace
 
+from mindspeed_ext.expert_groups import flags
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.parallel import flags, schemes
-from mindspeed_ext.parallel.layout import parse_order
-from mindspeed_ext.patches.groups import expert_order, lifetime, regenerate, state
+from mindspeed_ext.patches.expert_groups import expert_order, regenerate
 from mindspeed_ext.patching import PatchManager
+from mindspeed_ext.process_groups.layout import parse_order
 
 
 class ExpertGroups(Feature):
@@ -16,17 +16,10 @@ class ExpertGroups(Feature):
     def register_args(self, parser: ArgumentParser) -> None:
         flags.add_flags(parser)
 
-    def prepare_args(self, args: Namespace) -> None:
-        # Before Megatron's own checks, which give no arithmetic.
-        if layout := state.layout_for(vars(args), args.world_size):
-            flags.check_job(layout, args)
-
     def validate_args(self, args: Namespace) -> None:
         if args.expert_parallel_order is not None:
             parse_order(args.expert_parallel_order, "--expert-parallel-order")
-        schemes.ContextScheme.of(vars(args))
-        schemes.TensorScheme.of(vars(args))
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (lifetime, expert_order, regenerate):
+        for module in (expert_order, regenerate):
             module.PATCHES.register(patch_manager)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches import mindspeed, te_specs, vision
+from mindspeed_ext.patches.frameworks import mindspeed, te_specs, vision
 from mindspeed_ext.patching import PatchManager
 
 

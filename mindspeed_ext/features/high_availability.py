@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.high_availability import flags
-from mindspeed_ext.patches.high_availability import arguments, instances, store, training
+from mindspeed_ext.patches.high_availability import arguments, training
 from mindspeed_ext.patching import PatchManager
 
 
@@ -33,6 +33,4 @@ class HighAvailability(Feature):
             )
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        instances.PATCHES.register(patch_manager)
-        store.PATCHES.register(patch_manager)  # restarts from ordinary checkpoints need it too
         training.PATCHES.register(patch_manager, when=training.is_on)

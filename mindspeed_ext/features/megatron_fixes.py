@@ -4,7 +4,9 @@ from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.megatron_fixes import (
+    buckets,
     gradients,
+    instances,
     losses,
     model_flags,
     mtp,
@@ -14,7 +16,10 @@ from mindspeed_ext.patches.megatron_fixes import (
     router,
     sharding,
     stages,
+    store,
+    torch_optimizers,
     validation,
+    windows,
 )
 from mindspeed_ext.patching import PatchManager
 
@@ -30,6 +35,11 @@ class MegatronFixes(Feature):
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         for module in (
+            torch_optimizers,
+            windows,
+            buckets,
+            instances,
+            store,
             gradients,
             losses,
             model_flags,

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.sharded import buckets, offload, zero, zero_checkpoints, zero_flags
+from mindspeed_ext.patches.sharded_optimizer import offload, zero, zero_checkpoints, zero_flags
 from mindspeed_ext.patching import PatchManager
 
 
@@ -39,7 +39,6 @@ class ShardedOptimizer(Feature):
             zero_flags.check_stage_2(vars(args))
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        buckets.PATCHES.register(patch_manager)
         zero.GUARD.register(patch_manager, when=lambda: settings.get().zero_stage > 0)
         zero.PATCHES.register(patch_manager, since="0.16", when=zero.is_on)
         zero_checkpoints.PATCHES.register(patch_manager, since="0.16", when=zero.is_in_use)

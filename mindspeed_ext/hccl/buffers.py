@@ -7,7 +7,7 @@ from math import ceil
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import keys
 from mindspeed_ext.hccl.traffic import Traffic
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups.layout import Layout
 
 MB = 2**20
 _BYTES_PER_MEMBER = 16 * 1024  # for scalars and timers, of which a gather brings one set a member

@@ -10,7 +10,7 @@ from mindspeed_ext.hccl import buffers, flags, keys
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.hccl.names import DEFAULT, INHERITS, LONE_GROUPS
 from mindspeed_ext.hccl.traffic import Traffic
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups.layout import Layout
 
 ByGroup = dict[str, keys.Options]
 _FACTOR = "--hccl-ep-group-buffer-adaptive-factor"

@@ -6,7 +6,7 @@ from math import isfinite
 from numbers import Real
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel.schemes import flag as flag
+from mindspeed_ext.utils.flags import flag
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The group names that files and flags may use."""
 
-from mindspeed_ext.parallel.layout import WORLD
+from mindspeed_ext.process_groups.layout import WORLD
 from mindspeed_ext.utils.spelling import lookup
 
 DEFAULT = "default"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from math import ceil, lcm
 
+from mindspeed_ext.context_parallel.flags import GATHER, HYBRID, RING, ULYSSES
 from mindspeed_ext.hccl.job import Job
-from mindspeed_ext.parallel.layout import Layout
-from mindspeed_ext.parallel.schemes import GATHER, HYBRID, RING, ULYSSES
+from mindspeed_ext.process_groups.layout import Layout
 
-_TWINS = {"nd1_dim1": "ag_x_sd_rcv_overlap", "nd1_dim2": "ag_y_sd_rcv_overlap"}
+_OVERLAP_GROUPS = {"nd1_dim1": "ag_x_sd_rcv_overlap", "nd1_dim2": "ag_y_sd_rcv_overlap"}
 Messages = Iterator[tuple[str, float]]
 
 
@@ -21,7 +21,7 @@ def largest_messages(layout: Layout, job: Job, tokens: int) -> dict[str, float]:
 
 def _attention(layout: Layout, job: Job, tokens: int) -> Messages:
     size, parts = layout.attention_cp, layout.tp // layout.tensor.y
-    whole, twin = ("tp_y_cp", "tp_y_cp_overlap") if layout.tensor.xy else ("cp", "cp2")
+    whole, overlap = ("tp_y_cp", "tp_y_cp_overlap") if layout.tensor.xy else ("cp", "cp2")
     by_layer = {HYBRID} if len(layout.cp_levels) == 2 else set()  # a config alone may ask for it
     for kind in layout.context.kinds | by_layer:
         degree = layout.context.degree(kind, size, layout.cp_levels)
@@ -29,7 +29,7 @@ def _attention(layout: Layout, job: Job, tokens: int) -> Messages:
         queries = tokens * job.query_width / layout.tp
         heads = (queries + 2 * keys) * job.activation_bytes
         hop = 2 * keys * job.activation_bytes  # keys and values, or their gradients
-        ring = dict.fromkeys((twin, "cp_ring_intra", "cp_ring_intra_overlap"), hop)
+        ring = dict.fromkeys((overlap, "cp_ring_intra", "cp_ring_intra_overlap"), hop)
         yield from {
             RING: ring | {whole: hop},
             ULYSSES: {whole: heads},
@@ -63,7 +63,7 @@ def _matmuls(layout: Layout, job: Job, tokens: int) -> Messages:
         for name, width in zip(names, (inputs, outputs), strict=True):
             tile = tokens * width / layout.tp * job.activation_bytes
             yield name, tile * layout.extra_families[name].size
-            if name in _TWINS:
-                yield _TWINS[name], tile
+            if name in _OVERLAP_GROUPS:
+                yield _OVERLAP_GROUPS[name], tile
     if layout.tensor.nd:  # from the first weight's tiles to the second's
         yield "tp", tokens * job.ffn_width / layout.tp * job.activation_bytes

@@ -8,7 +8,7 @@ from math import ceil, inf
 
 from mindspeed_ext.hccl import split_traffic
 from mindspeed_ext.hccl.job import Job
-from mindspeed_ext.parallel.layout import WORLD, Layout
+from mindspeed_ext.process_groups.layout import WORLD, Layout
 
 _FP32, _INT64 = 4, 8
 _CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its optimizer state

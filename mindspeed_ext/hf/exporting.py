@@ -9,25 +9,25 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hf import architecture, parts, source, team
+from mindspeed_ext.hf import architecture, parts, ranks, source
 from mindspeed_ext.hf.config import as_dtype
 from mindspeed_ext.hf.parts import Box
 from mindspeed_ext.patches.chunks import awaits_gather
-from mindspeed_ext.patches.sharded import gathering
+from mindspeed_ext.patches.sharded_optimizer import gathering
 
 
 class Export:
     """Who holds which box of each tensor. Every rank makes one, and calls its methods alike."""
 
     def __init__(self, model: Any, config: Any, dtype: torch.dtype | str | None) -> None:
-        team.together("cannot export", lambda: self._check(model, config, dtype))
+        ranks.together("cannot export", lambda: self._check(model, config, dtype))
         with _up_to_date(model):
-            held, _ = team.together("cannot export", lambda: parts.split(self.chunks, self.config))
+            held, _ = ranks.together("cannot export", lambda: parts.split(self.chunks, self.config))
         self.mine = {part.box: part for part in held if not part.is_copy}
         self.rank = dist.get_rank()
         #: For each tensor, the global rank that supplies each of its boxes.
         self.holders: dict[str, dict[Box, int]] = {}
-        for rank, boxes in team.gather((self.rank, list(self.mine))):
+        for rank, boxes in ranks.gather((self.rank, list(self.mine))):
             for box in boxes:
                 self.holders.setdefault(box.name, {}).setdefault(box, rank)
         for name, holders in self.holders.items():
@@ -62,7 +62,7 @@ class Export:
             buffer = place if place.is_contiguous() else self.empty(box.shape)
             if holder == self.rank:
                 torch.cat([view.to(self.dtype) for view in self.mine[box].views], out=buffer)
-            dist.broadcast(buffer, holder, team.group())
+            dist.broadcast(buffer, holder, ranks.group())
             if buffer is not place:
                 place.copy_(buffer)
         return whole
@@ -72,7 +72,7 @@ class Export:
         holders = self.holders[name]
         if self.rank != owner:
             for box in (box for box, holder in holders.items() if holder == self.rank):
-                dist.send(self.mine[box].read(self.dtype), owner, team.group())
+                dist.send(self.mine[box].read(self.dtype), owner, ranks.group())
             return None
         if list(holders.values()) == [owner]:
             return self.mine[next(iter(holders))].read(self.dtype)
@@ -82,9 +82,9 @@ class Export:
             if holder == owner:
                 torch.cat([view.to(self.dtype) for view in self.mine[box].views], out=place)
             elif place.is_contiguous():
-                dist.recv(place, holder, team.group())
+                dist.recv(place, holder, ranks.group())
             else:
-                dist.recv(buffer := self.empty(box.shape), holder, team.group())
+                dist.recv(buffer := self.empty(box.shape), holder, ranks.group())
                 place.copy_(buffer)
         return whole
 

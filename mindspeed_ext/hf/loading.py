@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hf import architecture, names, parts, source, team
+from mindspeed_ext.hf import architecture, names, parts, ranks, source
 from mindspeed_ext.patches.chunks import is_fully_sharded
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -33,8 +33,8 @@ def load_weights(model: Any, weights: source.Location, strict: bool = True) -> N
     Without `strict`, they may hold tensors that the model has no place for.
     """
     what, own_head = f"cannot load {weights}", has_own_head(weights)
-    found, padding, unread = team.together(what, lambda: _find(model, weights, own_head))
-    if strict and (unused := set.intersection(*team.gather(unread))):
+    found, padding, unread = ranks.together(what, lambda: _find(model, weights, own_head))
+    if strict and (unused := set.intersection(*ranks.gather(unread))):
         raise ConfigError(
             f"{what}: the model lacks {len(unused)} of its tensors, such as {min(unused)}. "
             "To drop them, call load_weights with strict=False."
@@ -46,7 +46,7 @@ def load_weights(model: Any, weights: source.Location, strict: bool = True) -> N
         for rows in padding:
             rows.zero_()
 
-    team.together(what, copy)
+    ranks.together(what, copy)
 
 
 def has_own_head(weights: source.Location) -> bool:
@@ -62,12 +62,12 @@ def has_own_head(weights: source.Location) -> bool:
         embedding, head = tensors[names.EMBEDDING], tensors[names.HEAD]
         if embedding.get_shape() != head.get_shape():
             return True
-        rank, size, rows = team.group().rank(), team.group().size(), head.get_shape()[0]
+        rank, size, rows = ranks.group().rank(), ranks.group().size(), head.get_shape()[0]
         starts = range(rank * _BLOCK, rows, size * _BLOCK)
         blocks = (slice(at, min(at + _BLOCK, rows)) for at in starts)
         return any(not torch.equal(embedding[at].float(), head[at].float()) for at in blocks)
 
-    return any(team.gather(team.together(f"cannot load {weights}", differs)))
+    return any(ranks.gather(ranks.together(f"cannot load {weights}", differs)))
 
 
 def _find(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hf import source, team
+from mindspeed_ext.hf import ranks, source
 from mindspeed_ext.hf.exporting import Export
 from mindspeed_ext.hf.loading import INDEX, SINGLE
 
@@ -37,16 +37,16 @@ def save_pretrained(
     `config` is for a model that `build_model` did not make.
     """
     what = f"cannot save to {folder}"
-    target = team.together(what, lambda: _check(folder, max_shard_size))
+    target = ranks.together(what, lambda: _check(folder, max_shard_size))
     export = Export(model, config, dtype)
     plan = _plan(export, max_shard_size)
-    draft = team.gather(target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial"))[0]
-    leads = team.is_leader()
+    draft = ranks.gather(target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial"))[0]
+    leads = ranks.is_leader()
     try:
-        team.together(what, lambda: _start(draft, export, plan, tokenizer) if leads else None)
-        team.together(what, lambda: _require_shared(draft, target))
+        ranks.together(what, lambda: _start(draft, export, plan, tokenizer) if leads else None)
+        ranks.together(what, lambda: _require_shared(draft, target))
         _write_weights(what, draft, export, plan)
-        team.together(what, lambda: _publish(draft, target) if leads else None)
+        ranks.together(what, lambda: _publish(draft, target) if leads else None)
     finally:
         if leads:
             shutil.rmtree(draft, ignore_errors=True)
@@ -134,7 +134,7 @@ def _write_weights(what: str, draft: Path, export: Export, plan: Plan) -> None:
             for name in names:
                 if (tensor := export.on_one_rank(name, owner)) is not None:
                     tensors[name] = tensor
-        team.together(what, functools.partial(_write_file, draft, file_names, tensors))
+        ranks.together(what, functools.partial(_write_file, draft, file_names, tensors))
 
 
 def _write_file(draft: Path, file_names: dict[str, str], tensors: dict[str, torch.Tensor]) -> None:

@@ -4,8 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel.divisibility import require_divisible
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups.divisibility import require_divisible
+from mindspeed_ext.process_groups.layout import Layout
 
 FLAG = "--enable-high-availability"
 DEFAULT_REPLICAS = 2

@@ -1,4 +1,4 @@
-"""Fused operators: one signature each, with a body for NPUs, one for GPUs and a portable one.
+"""Fused operators: one signature each, with a backend for NPUs, one for GPUs and a portable one.
 
 The functions here check their arguments and call the function of the same name in `ops.npu` or
 `ops.cuda`, by the tensors' device, or else in `ops.portable`. Layouts are Megatron's. Nothing here
@@ -38,7 +38,7 @@ _forced: str | None = None
 
 @contextmanager
 def use_body(name: str | None) -> Iterator[None]:
-    """Force the "npu", "cuda" or "portable" bodies on any device. None follows the device."""
+    """Force the "npu", "cuda" or "portable" backends on any device. None follows the device."""
     global _forced
     checks.require(name in (*_DEVICES, "portable", None), f"unknown op body {name!r}")
     previous, _forced = _forced, name
@@ -53,7 +53,7 @@ def _load(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _body(tensor: Tensor) -> Any:
+def _backend(tensor: Tensor) -> Any:
     kind = tensor.device.type
     return _load(_forced or (kind if kind in _DEVICES else "portable"))
 
@@ -82,12 +82,12 @@ def attention(
     three combine; a query that sees no key gives zeros. Dropout draws from the device's default
     generator.
 
-    A body receives the lengths as lists of ints, both or neither, and a 4-D mask or none.
+    A backend receives the lengths as lists of ints, both or neither, and a 4-D mask or none.
     """
     bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
     bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
     checks.attention(query, key, value, window, bounds_q, bounds_kv, dropout_p)
-    return _body(query).attention(
+    return _backend(query).attention(
         query,
         key,
         value,
@@ -113,13 +113,13 @@ def attention_block(
     cu_seqlens_kv: Sequence[int] | None = None,
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
-    """`attention` to a part of the keys, outside autograd. Returns `out, log_total, gradients`.
+    """`attention` to a part of the keys, outside autograd. Returns `out, lse, gradients`.
 
-    Packed sequences keep a batch of 1, and causal is the window (-1, 0). `log_total` [sq, b, n, 1]
+    Packed sequences keep a batch of 1, and causal is the window (-1, 0). `lse` [sq, b, n, 1]
     is the log of each query's sum of exp(score), by which parts merge; it is `masks.BLIND` for a
     query that sees no key. Results may be wider than the inputs.
 
-    `gradients(query, key, value, out, log_total, grad)` takes the merged `out` and `log_total`,
+    `gradients(query, key, value, out, lse, grad)` takes the merged `out` and `lse`,
     and gives this part's share of the three gradients. It holds no tensor but the mask.
     """
     bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
@@ -127,7 +127,7 @@ def attention_block(
     q, k, v = (x.squeeze(1) if bounds_q else x for x in (query, key, value))
     checks.attention(q, k, v, window, bounds_q, bounds_kv, dropout_p)
     checks.require(query.dim() == 4, "attention_block takes four dimensions", query=query)
-    return _body(query).attention_block(
+    return _backend(query).attention_block(
         query.detach(),
         key.detach(),
         value.detach(),
@@ -145,13 +145,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, grad_buffer: Tensor | Non
     `grad_buffer` takes the weight's gradient, as in `grouped_linear`.
     """
     checks.rms_norm(x, weight)
-    return _body(x).rms_norm(x, weight, eps, grad_buffer)
+    return _backend(x).rms_norm(x, weight, eps, grad_buffer)
 
 
 def swiglu(x: Tensor) -> Tensor:
     """SiLU of the first half of the last dimension, times the second half."""
     checks.swiglu(x)
-    return _body(x).swiglu(x)
+    return _backend(x).swiglu(x)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -161,7 +161,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
     Channel i pairs with i + r/2, or with its neighbour when `interleaved`.
     """
     checks.rope(x, cos, sin)
-    return _body(x).rope(x, cos, sin, interleaved=interleaved)
+    return _backend(x).rope(x, cos, sin, interleaved=interleaved)
 
 
 def grouped_linear(
@@ -177,13 +177,13 @@ def grouped_linear(
     into those, and autograd gets uninitialised placeholders so that its hooks still fire.
     """
     checks.grouped_linear(x, weights, counts, grad_buffers)
-    return _body(x).grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
+    return _backend(x).grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
     """`total` [n, k] += the transpose of `grad` [m, n] times `x` [m, k]. `total` may be wider."""
     checks.add_weight_gradient(total, grad, x)
-    _body(x).add_weight_gradient(total, grad, x)
+    _backend(x).add_weight_gradient(total, grad, x)
 
 
 def permute(
@@ -195,7 +195,7 @@ def permute(
     `num_out_tokens`, the number of entries set in the map, saves a wait for the device.
     """
     checks.permute(tokens, routing_map)
-    return _body(tokens).permute(tokens, routing_map, num_out_tokens)
+    return _backend(tokens).permute(tokens, routing_map, num_out_tokens)
 
 
 def permute_top_k(
@@ -206,13 +206,13 @@ def permute_top_k(
     Returns the rows, the entry of `probs` [t, e] for each, and an order for `unpermute` alone.
     """
     checks.permute(tokens, routing_map)
-    return _body(tokens).permute_top_k(tokens, probs, routing_map, top_k)
+    return _backend(tokens).permute_top_k(tokens, probs, routing_map, top_k)
 
 
 def unpermute(permuted: Tensor, order: Tensor, num_tokens: int) -> Tensor:
     """Sum the rows of `permuted` into the tokens that `order` names. Other tokens are zero."""
     checks.unpermute(permuted, order)
-    return _body(permuted).unpermute(permuted, order, num_tokens)
+    return _backend(permuted).unpermute(permuted, order, num_tokens)
 
 
 def cross_entropy(
@@ -229,7 +229,9 @@ def cross_entropy(
     spreads `label_smoothing` over the other vocab - 1 entries. `logits` is left unchanged.
     """
     checks.cross_entropy(logits, target, label_smoothing)
-    return _body(logits).cross_entropy(logits, target, group=group, label_smoothing=label_smoothing)
+    return _backend(logits).cross_entropy(
+        logits, target, group=group, label_smoothing=label_smoothing
+    )
 
 
 def adamw(
@@ -248,7 +250,7 @@ def adamw(
     """One AdamW step, in place. `steps`, torch.optim's per-parameter counters, go up by one."""
     checks.adamw(params, grads, exp_avgs, exp_avg_sqs, steps)
     if params:
-        _body(params[0]).adamw(
+        _backend(params[0]).adamw(
             params,
             grads,
             exp_avgs,

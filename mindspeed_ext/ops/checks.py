@@ -1,4 +1,4 @@
-"""Argument checks of the fused operators. They run before either body."""
+"""Argument checks of the fused operators. They run before either backend."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""Which keys a query may see. Shared by both attention bodies."""
+"""Which keys a query may see. Shared by both attention backends."""
 
 from typing import NamedTuple
 

@@ -99,12 +99,12 @@ class MultimodalJob(Job):
     def _fitted(self, placement: Placement) -> "MultimodalJob":
         config, layouts = placement.config, list(placement.layouts.values())
         replicas, split = layouts[-1].dp, self.layout.get("sequence_parallel")
-        teams = (
+        replica_sets = (
             layout.dp // gcd(layout.dp, model.span or 1)
             for model, layout in zip(config.models, layouts, strict=True)
             if model.span or model is config.main or not model.shares
         )
-        size = _up(self.micro_batch_size, lcm(*teams) // replicas)
+        size = _up(self.micro_batch_size, lcm(*replica_sets) // replicas)
         main_size = size * replicas // placement.layouts[config.main.name].dp
         chunks = [(2 * at.cp if at.cp > 1 else 1) * (at.tp if split else 1) for at in layouts]
         patches = _up(self.patches, lcm(*chunks[:-1]))

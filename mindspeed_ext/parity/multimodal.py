@@ -30,18 +30,18 @@ def train(job: MultimodalJob) -> list[Step]:
 
 
 class MultimodalTrainer(Trainer):
-    """Trains the sub-model in use. That of a rank's host has one for each guest."""
+    """Trains the sub-model in use. That of a rank's owner has one for each colocated model."""
 
     job: MultimodalJob
 
     def build(self) -> tuple[Any, list[Any]]:
         job = self.job
-        self.guests: dict[str, MultimodalTrainer] = {}
+        self.colocated_models: dict[str, MultimodalTrainer] = {}
         if not (state.is_running() and dist_train.get_dist_model_config().shares):
             parallel_state.initialize_model_parallel(order=job.order)
             for name in dist_train.get_local_names()[:-1] if state.is_on() else ():
                 with dist_train.use(name):
-                    self.guests[name] = type(self)(job)
+                    self.colocated_models[name] = type(self)(job)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         names = [dist_train.get_dist_model_config().name] if state.is_on() else job.names
         chunk = captioner.Captioner({name: self._part(name) for name in names})
@@ -49,18 +49,18 @@ class MultimodalTrainer(Trainer):
         model.prepare(job, [chunk.cuda(torch.cuda.current_device())])
         return chunk.config, [chunk]
 
-    def _of_guests(self, method: str) -> list[Any]:
+    def _of_colocated(self, method: str) -> list[Any]:
         found = []
-        for name, guest in self.guests.items():
+        for name, colocated_model in self.colocated_models.items():
             with dist_train.use(name):
-                found += getattr(guest, method)()
+                found += getattr(colocated_model, method)()
         return found
 
     def gradients(self) -> list[Piece]:
-        return self._of_guests("gradients") + super().gradients()
+        return self._of_colocated("gradients") + super().gradients()
 
     def weights(self) -> list[Piece]:
-        return self._of_guests("weights") + super().weights()
+        return self._of_colocated("weights") + super().weights()
 
     def _part(self, name: str) -> Any:
         job, is_gpt = self.job, name == self.job.names[-1]
@@ -77,9 +77,9 @@ class MultimodalTrainer(Trainer):
         return captioner.ViT(config, *ends, job.patches).requires_grad_(not frozen)
 
     def run_schedule(self, number: int, forward_only: bool = False) -> list[Any]:
-        trainers = [*self.guests.values(), self]
-        for guest in self.guests.values():
-            guest.models[0].zero_grad_buffer()
+        trainers = [*self.colocated_models.values(), self]
+        for colocated_model in self.colocated_models.values():
+            colocated_model.models[0].zero_grad_buffer()
         shares = self._shares(number)
         reports = get_forward_backward_func()(
             forward_step_func=functools.partial(self._forward_samples, number),

@@ -21,7 +21,7 @@ from megatron.core.transformer.module import Float16Module
 
 from mindspeed_ext.parity import batch, model
 from mindspeed_ext.parity.job import Job, Piece, Step
-from mindspeed_ext.patches.sharded import gathering
+from mindspeed_ext.patches.sharded_optimizer import gathering
 
 _DEGREES = (
     "tensor_model_parallel_size",

@@ -24,17 +24,22 @@ class State(str, Enum):
 
 
 class PatchManager:
-    """Patches for one release of a host package.
+    """Patches for one release of a library.
 
     Targets under an `optional` package are passed over while that package is not installed.
-    Functions of the host's `package` that were imported before their patches are changed in place,
+    Functions of its `package` that were imported before their patches are changed in place,
     because by then anything may hold them.
     """
 
     def __init__(
-        self, host: str, version: str, optional: tuple[str, ...] = (), package: str = ""
+        self, library: str, version: str, optional: tuple[str, ...] = (), package: str = ""
     ) -> None:
-        self.host, self.version, self._optional, self._package = host, version, optional, package
+        self.library, self.version, self._optional, self._package = (
+            library,
+            version,
+            optional,
+            package,
+        )
         self._by_feature: dict[str, list[Patch]] = {}
         self._feature = "user"
         self._applied: list[Patch] = []
@@ -74,7 +79,7 @@ class PatchManager:
 
         target: dotted name of a function, a method or, to replace, any other attribute.
         mode: "wrap" calls `fn(original, *args, **kwargs)`; "replace" puts `fn` in its place.
-        since, until: the host releases it serves, from `since` up to but not including `until`.
+        since, until: the library releases it serves, from `since` up to but not including `until`.
         when: asked on every call; while it is false the patch is passed over.
         order: wrappers stack over the replacement, lowest order innermost, then as registered.
         create: let a replacement add an attribute that does not exist.
@@ -171,9 +176,9 @@ class PatchManager:
             return
         found = inspect.getattr_static(owner, name, ABSENT)
         found = found if patch.aliases else ABSENT  # this name alone, even if it is a re-export
-        twins = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
+        sharing = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
         late = just_run is None and patch.target.startswith(self._package + ".")
-        self._slots[patch.target] = next(twins, None) or Slot(owner, name, patch.aliases, late)
+        self._slots[patch.target] = next(sharing, None) or Slot(owner, name, patch.aliases, late)
 
     def _check(self, slot: Slot, patches: list[Patch]) -> None:
         self._check_replacements(patches)
@@ -191,5 +196,5 @@ class PatchManager:
     def _fail(self, patch: Patch, why: str) -> NoReturn:
         raise PatchError(
             f"feature '{patch.feature}' cannot patch {patch.target} "
-            f"on {self.host} {self.version}: {why}"
+            f"on {self.library} {self.version}: {why}"
         ) from None

@@ -4,9 +4,9 @@ from argparse import ArgumentParser
 from typing import Any
 
 from mindspeed_ext.dist_train.flags import add_mm_model
-from mindspeed_ext.features.registry import load_features
-from mindspeed_ext.hccl.job import flag
-from mindspeed_ext.parallel.flags import SIZES
+from mindspeed_ext.manager.registry import load_features
+from mindspeed_ext.process_groups.flags import SIZES
+from mindspeed_ext.utils.flags import flag
 
 Values = dict[str, Any]
 ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")

@@ -1,8 +1,8 @@
 """Refuse the job's own sizes, where the tiny model, which always divides, would hide them."""
 
-from mindspeed_ext.hccl.job import flag
-from mindspeed_ext.parallel import flags as layout_flags
-from mindspeed_ext.parallel.divisibility import require_divisible
+from mindspeed_ext.process_groups import flags as layout_flags
+from mindspeed_ext.process_groups.divisibility import require_divisible
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.verify.flags import ENDS, Values
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel import flags
+from mindspeed_ext.process_groups import flags
 from mindspeed_ext.verify.flags import Values
 
 MOST_RANKS = 16

@@ -8,8 +8,8 @@ from typing import Any
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.job import flag
 from mindspeed_ext.parity.job import MultimodalJob
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.verify import real_size, shrink, tiny
 from mindspeed_ext.verify.flags import ENDS, Values
 from mindspeed_ext.verify.shrink import MOST_RANKS
@@ -76,21 +76,21 @@ def _shrunk(config: Config, values: Values) -> tuple[Config, Values, list[str]]:
     """Take ranks from the largest sub-model until all fit."""
     if config.ranks(config.last).stop <= MOST_RANKS:
         return config, values, []
-    if len(config.hosts) > MOST_RANKS:
-        raise ConfigError(f"{len(config.hosts)} sub-models do not fit {MOST_RANKS} ranks.")
+    if len(config.owners) > MOST_RANKS:
+        raise ConfigError(f"{len(config.owners)} sub-models do not fit {MOST_RANKS} ranks.")
     # The flags that cut TP and CP further are job-wide, and shrink with the last sub-model.
     last = shrink.shrink(_own(config.last, values), always=True)
     small = {
-        model.name: shrink.shrink(_own(model, last), always=True) for model in config.hosts[:-1]
+        model.name: shrink.shrink(_own(model, last), always=True) for model in config.owners[:-1]
     } | {config.last.name: last}
     while sum(own["world_size"] for own in small.values()) > MOST_RANKS:
         name = max(small, key=lambda name: small[name]["world_size"])
         small[name] = shrink.shrink(small[name], small[name]["world_size"] - 1)
     last = small[config.last.name]
-    for guest in (model for model in config.models if model.shares):
-        size = small[str(guest.shares)]["world_size"]
-        small[guest.name] = shrink.shrink(_own(guest, last), size, always=True)
-        small[guest.name]["world_size"] = size
+    for colocated_model in (model for model in config.models if model.shares):
+        size = small[str(colocated_model.shares)]["world_size"]
+        small[colocated_model.name] = shrink.shrink(_own(colocated_model, last), size, always=True)
+        small[colocated_model.name]["world_size"] = size
     models, changes = [], []
     for model in config.models:
         own = small[model.name]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.hccl.job import flag
-from mindspeed_ext.parallel import flags as layout_flags
-from mindspeed_ext.parallel.layout import Layout
 from mindspeed_ext.parity import Job
 from mindspeed_ext.patches import release
+from mindspeed_ext.process_groups import flags as layout_flags
+from mindspeed_ext.process_groups.layout import Layout
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.verify.flags import CARRIED, ENDS, PACKING, Values
 
 _INSTANCES = "num_distributed_optimizer_instances"

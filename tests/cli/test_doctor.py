@@ -24,7 +24,7 @@ def plant(portable):
 MISSING_TARGET = """
 import wrapt
 
-@wrapt.when_imported("mindspeed_ext.patches.kernels")
+@wrapt.when_imported("mindspeed_ext.patches.compatibility.kernels")
 def plant(kernels):
     kernels.PATCHES.wrap("megatron.core.timers.gone", reason="")(print)
 """

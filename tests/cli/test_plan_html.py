@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from mindspeed_ext.cli import main
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups.layout import Layout
 
 LABEL = "</script><b id=injected>"
 QUIET = """

@@ -211,7 +211,7 @@ def recomputation_cuts_the_graph():
 
 
 def norms_are_not_summed_over_tp():
-    from mindspeed_ext.patches import norms
+    from mindspeed_ext.patches.compatibility import norms
 
     def unmark(norm, x):
         norm.weight.sequence_parallel = False
@@ -227,7 +227,7 @@ def each_rank_divides_by_its_own_tokens():
 
 
 def layer_norm_has_another_epsilon():
-    from mindspeed_ext.patches import norms
+    from mindspeed_ext.patches.compatibility import norms
 
     stock = norms.LayerNorm.__init__
     norms.LayerNorm.__init__ = lambda norm, size, eps: stock(norm, size, 0.5)

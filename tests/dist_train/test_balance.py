@@ -38,9 +38,9 @@ def test_every_sample_has_one_place_and_whole_microbatches_stay(data, tp, size, 
     placing = (
         {"shares": "gpt", "run_ahead": data.draw(st.integers(1, 5))} if shares else {"span": 6}
     )
-    host = SubModel("gpt", 6, 1, tensor_model_parallel_size=tp, inputs=("vit",))
+    owner = SubModel("gpt", 6, 1, tensor_model_parallel_size=tp, inputs=("vit",))
     batches = Batches.of(
-        Placement.of(Config("", (SubModel("vit", 6, **placing), host)), 6 if shares else 12, {}),
+        Placement.of(Config("", (SubModel("vit", 6, **placing), owner)), 6 if shares else 12, {}),
         size,
     )
     count = batches.multiple * data.draw(st.integers(1, 3))

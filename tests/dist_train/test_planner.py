@@ -11,10 +11,10 @@ from mindspeed_ext.cli import main, plan
 from mindspeed_ext.dist_train import config_file
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.dist_train.costs import Cost, Machine
-from mindspeed_ext.dist_train.planner import stages
-from mindspeed_ext.dist_train.planner.prediction import Problem, predict, schedule_of
-from mindspeed_ext.dist_train.planner.search import search
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.plan.auto import stages
+from mindspeed_ext.plan.auto.prediction import Problem, predict, schedule_of
+from mindspeed_ext.plan.auto.search import search
 from tests.cli.test_plan_html import in_browser
 from tests.dist_train import configs
 

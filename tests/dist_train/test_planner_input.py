@@ -4,11 +4,11 @@ import pytest
 
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.dist_train.costs import Machine
-from mindspeed_ext.dist_train.planner.options import EP, TP, Options
-from mindspeed_ext.dist_train.planner.prediction import Problem
-from mindspeed_ext.dist_train.planner.search import search
-from mindspeed_ext.dist_train.planner.stages import FIRST, LAST
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.plan.auto.options import EP, TP, Options
+from mindspeed_ext.plan.auto.prediction import Problem
+from mindspeed_ext.plan.auto.search import search
+from mindspeed_ext.plan.auto.stages import FIRST, LAST
 
 SHAPE = {"num_layers": 8, "hidden_size": 512, "num_attention_heads": 8, "seq_length": 512}
 

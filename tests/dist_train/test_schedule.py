@@ -14,7 +14,7 @@ from mindspeed_ext.dist_train.schedule import Schedule
 
 @st.composite
 def schedules(draw, plain=False):
-    """`plain`: no sub-model shares ranks or has teams."""
+    """`plain`: no sub-model shares ranks or has replica sets."""
     count, entries = draw(st.integers(1, 4)), []
     for index in range(count):
         inputs = [entry for entry in entries if draw(st.booleans())]
@@ -28,12 +28,12 @@ def schedules(draw, plain=False):
         entry |= {"pipeline_model_parallel_size": pp, "forward_only": frozen}
         entries.append(entry | {"inputs": tuple(other["name"] for other in inputs)})
     for at in reversed(range(0 if plain else count - 1)):
-        if host := draw(
+        if owner := draw(
             st.sampled_from([None, *(e for e in entries[at + 1 :] if "shares" not in e)])
         ):
-            size = host["world_size"]
+            size = owner["world_size"]
             pp = draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0]))
-            entries[at] |= {"shares": host["name"], "world_size": size, "span": None}
+            entries[at] |= {"shares": owner["name"], "world_size": size, "span": None}
             entries[at] |= {
                 "pipeline_model_parallel_size": pp,
                 "run_ahead": draw(st.integers(1, 3)),
@@ -92,9 +92,9 @@ def test_each_stage_runs_1f1b(schedule):
 
 
 def test_a_guest_runs_in_bursts_that_bound_what_it_holds():
-    guest = SubModel("vit", 4, 0, shares="gpt", run_ahead=2)
-    host = SubModel("gpt", 4, 1, pipeline_model_parallel_size=4, inputs=("vit",))
-    batches = Batches.of(Placement.of(Config("", (guest, host)), 4, {}), 1)
+    colocated_model = SubModel("vit", 4, 0, shares="gpt", run_ahead=2)
+    owner = SubModel("gpt", 4, 1, pipeline_model_parallel_size=4, inputs=("vit",))
+    batches = Batches.of(Placement.of(Config("", (colocated_model, owner)), 4, {}), 1)
     for listed in by_rank(Schedule(batches, 64)):
         steps = [-1 if a.backward else 1 for a in listed if a.at == Stage("vit", 0)]
         assert steps[:8] == [1, 1, 1, 1, -1, -1, 1, 1]

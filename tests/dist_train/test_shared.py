@@ -37,25 +37,25 @@ def _each_has_its_own_state():
 
 
 def _an_overflow_in_the_guest_stops_both(trainer):
-    guest, seen = trainer.guests["vit"], []
+    colocated_model, seen = trainer.colocated_models["vit"], []
     for overflows in (True, False):
         trainer.forward_backward(0)
         if overflows:
-            next(guest.chunks[0].parameters()).main_grad.fill_(float("inf"))
-        before = [next(each.chunks[0].parameters()).clone() for each in (guest, trainer)]
+            next(colocated_model.chunks[0].parameters()).main_grad.fill_(float("inf"))
+        before = [next(each.chunks[0].parameters()).clone() for each in (colocated_model, trainer)]
         stepped = trainer.optimizer.step()[0]
-        for each, old in zip((guest, trainer), before, strict=True):
+        for each, old in zip((colocated_model, trainer), before, strict=True):
             moved = not torch.equal(old, next(each.chunks[0].parameters()))
             seen.append((stepped, moved, each.optimizer.get_loss_scale().item()))
     assert seen == [(False, False, 32)] * 2 + [(True, True, 32)] * 2
     with pytest.raises(ConfigError, match="the optimizer of 'gpt' steps it too"):
-        guest.optimizer.step()
+        colocated_model.optimizer.step()
 
 
 def _checkpoints(trainer, root):
     from megatron.core import dist_checkpointing, parallel_state
 
-    chunks = {"vit": trainer.guests["vit"].chunks[0], "gpt": trainer.chunks[0]}
+    chunks = {"vit": trainer.colocated_models["vit"].chunks[0], "gpt": trainer.chunks[0]}
 
     def each(folder):
         for name, chunk in chunks.items():

@@ -58,7 +58,7 @@ def _together(path):
     from megatron.core import parallel_state
 
     from mindspeed_ext import dist_train, megatron_adaptor
-    from mindspeed_ext.patches.groups import state as groups
+    from mindspeed_ext.patches.process_groups import state as groups
 
     megatron_adaptor.configure(dist_train=True, dist_train_config=path)
     parallel_state.initialize_model_parallel()
@@ -82,10 +82,12 @@ def test_every_getter_answers_as_if_the_sub_model_were_alone(tmp_path):
     path = configs.write(tmp_path, words, b={"hccl": {"tp": {"hccl_buffer_size": 7}}})
     walked, ours = zip(*run_ranks(_together, 6, path, timeout=100), strict=True)
     degrees = [{k: v for k, v in e.items() if "parallel" in k} for e in configs.entries(words)]
-    alone = run_ranks(_alone, 2, degrees[::-1], timeout=100)  # 0.12 keeps a list from PP 1
+    as_default_group = run_ranks(
+        _alone, 2, degrees[::-1], timeout=100
+    )  # 0.12 keeps a list from PP 1
     for rank, answers in enumerate(walked):
         assert len(answers) > 60
-        assert answers == alone[rank % 2][2 - rank // 2]
+        assert answers == as_default_group[rank % 2][2 - rank // 2]
     column = {key: [answers[key] for answers in ours] for key in ours[0]}
     assert column["in"] == [[name] for name in "aabbcc"]
     assert column["frozen"] == [True] * 2 + [False] * 4

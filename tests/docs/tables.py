@@ -26,7 +26,7 @@ def _flag(action):
 
 
 def flags_page():
-    from mindspeed_ext.features.registry import BUILT_IN
+    from mindspeed_ext.manager.registry import BUILT_IN
 
     rows = []
     for feature in BUILT_IN:

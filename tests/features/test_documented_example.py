@@ -21,8 +21,8 @@ def use_feature(folder):
     import torch
 
     from mindspeed_ext import megatron_adaptor
-    from mindspeed_ext.features.registry import load_features
-    from mindspeed_ext.features.runner import FeatureRunner
+    from mindspeed_ext.manager.registry import load_features
+    from mindspeed_ext.manager.runner import FeatureRunner
     from mindspeed_ext.parity import Job
     from mindspeed_ext.parity.trainer import Trainer
 

@@ -9,9 +9,9 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import buffers
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.hccl.traffic import Traffic, communicating_groups
-from mindspeed_ext.parallel.flags import layout_from
-from mindspeed_ext.parallel.layout import Layout
-from tests.parallel.layouts import layouts
+from mindspeed_ext.process_groups.flags import layout_from
+from mindspeed_ext.process_groups.layout import Layout
+from tests.process_groups.layouts import layouts
 
 DENSE = Job(
     seq_length=8192,

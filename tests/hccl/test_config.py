@@ -5,7 +5,7 @@ import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import Config
-from mindspeed_ext.parallel.layout import Layout
+from mindspeed_ext.process_groups.layout import Layout
 
 MODEL = {"seq_length": 8192, "micro_batch_size": 1, "hidden_size": 4096, "bf16": True}
 

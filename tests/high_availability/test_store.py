@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_ext.patches.high_availability.store import launch_name
+from mindspeed_ext.patches.megatron_fixes.store import launch_name
 from tests.ranks import run_ranks
 
 

@@ -13,7 +13,7 @@ from tests.checkpoints.test_core import MOE, SHARDED
 from tests.high_availability import test_survival
 from tests.high_availability.deaths import Death
 from tests.npu_emulator import demo, testing
-from tests.patches.sharded.runs import OFFLOAD
+from tests.patches.sharded_optimizer.runs import OFFLOAD
 from tests.training.conftest import corpus
 from tests.training.launch import LLAMA, needs_script
 

@@ -14,8 +14,8 @@ from tests.parity.test_layouts import FULL_RECOMPUTE, GPT2, MOE, SHARDED, TIED, 
 from tests.patches.context_parallel import test_parity as cp
 from tests.patches.context_parallel import training as cp_training
 from tests.patches.documents import training as documents
-from tests.patches.sharded.runs import BF16, FP16, OFFLOAD, OVERLAP
-from tests.patches.tensor_2d.jobs import two_d
+from tests.patches.sharded_optimizer.runs import BF16, FP16, OFFLOAD, OVERLAP
+from tests.patches.tensor_parallel_2d.jobs import two_d
 
 lane, slow = pytest.mark.lane, pytest.mark.slow
 BRIEF = {"steps": 2, "microbatches": 2}

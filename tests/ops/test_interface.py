@@ -38,7 +38,7 @@ BAD_CALLS = {
     "one target a row": lambda: ops.cross_entropy(ROWS, torch.arange(3)),
     "smoothing must lie": lambda: ops.cross_entropy(ROWS, torch.arange(4), label_smoothing=1.0),
     "one length": lambda: ops.adamw([X], [X], [X], [X], [], **ADAM),
-    "unknown op body": lambda: ops.use_body("tpu").__enter__(),
+    "unknown op backend": lambda: ops.use_body("tpu").__enter__(),
 }
 
 
@@ -51,9 +51,9 @@ def test_bad_arguments_are_named(cause):
 def test_use_body_nests_and_restores():
     with ops.use_body("npu"):
         with ops.use_body(None):
-            assert ops._body(X).__name__ == "mindspeed_ext.ops.portable"
-        assert ops._body(X).__name__ == "mindspeed_ext.ops.npu"
-    assert ops._body(X).__name__ == "mindspeed_ext.ops.portable"
+            assert ops._backend(X).__name__ == "mindspeed_ext.ops.portable"
+        assert ops._backend(X).__name__ == "mindspeed_ext.ops.npu"
+    assert ops._backend(X).__name__ == "mindspeed_ext.ops.portable"
 
 
 def test_needs_neither_megatron_nor_torch_npu():

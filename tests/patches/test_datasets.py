@@ -14,7 +14,7 @@ __all__ = ["corpus"]
 
 
 def build(folder):
-    from mindspeed_ext.patches.datasets import build_once
+    from mindspeed_ext.patches.compatibility.datasets import build_once
 
     library = folder / release.dataset_helpers().name
     with pytest.raises(ConfigError, match=r"(?s)cannot build .* in .*empty.*no makefile found"):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ext.parallel.flags import layout_from
+from mindspeed_ext.process_groups.flags import layout_from
 from mindspeed_ext.verify.shrink import MOST_RANKS, changes, shrink
 
 NAMES = {

@@ -1,6 +1,6 @@
 """The fused operators on an NVIDIA GPU, as calls to torch's own kernels and to `torch.compile`.
 
-An input that a kernel does not take, on this GPU and this torch, goes to the portable body.
+An input that a kernel does not take, on this GPU and this torch, goes to the portable backend.
 """
 
 from mindspeed_ext.ops.cuda.flash import attention

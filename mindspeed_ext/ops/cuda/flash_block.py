@@ -23,24 +23,24 @@ def _flash(
     dropout_p: float,
 ) -> Block:
     options = flash.options(scale, window)
-    out, lse, *random, _ = torch.ops.aten._flash_attention_forward(
+    out, stored, *random, _ = torch.ops.aten._flash_attention_forward(
         *flash.operands(lengths, *inputs), *lengths, dropout_p, False, False, **options
     )
 
     def gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
-        *qkv, out, log_total, grad = tensors
+        *qkv, out, lse, grad = tensors
         operands = flash.operands(lengths, *(x.to(qkv[0].dtype) for x in (grad, *qkv, out)))
-        lse = log_total[..., 0].permute(1, 2, 0).contiguous()
-        lse = lse[0] if lengths.packed else lse
+        stored = lse[..., 0].permute(1, 2, 0).contiguous()
+        stored = stored[0] if lengths.packed else stored
         grads = torch.ops.aten._flash_attention_backward(
-            *operands, lse, *lengths, dropout_p, False, *random, **options
+            *operands, stored, *lengths, dropout_p, False, *random, **options
         )
         return tuple(flash.restore(lengths, d, x.shape[3]) for d, x in zip(grads, qkv, strict=True))
 
     # It is [b, n, s] or, packed, [n, s], and infinite for a query that sees no key.
-    lse = lse.nan_to_num_(torch.nan, BLIND, BLIND)
-    log_total = (lse[None] if lengths.packed else lse).permute(2, 0, 1)[..., None]
-    return flash.restore(lengths, out, inputs[2].shape[3]), log_total, gradients
+    stored = stored.nan_to_num_(torch.nan, BLIND, BLIND)
+    lse = (stored[None] if lengths.packed else stored).permute(2, 0, 1)[..., None]
+    return flash.restore(lengths, out, inputs[2].shape[3]), lse, gradients
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -62,21 +62,21 @@ def _torch_prefers_cudnn(inputs: tuple[Tensor, ...], causal: bool, dropout_p: fl
 
 
 def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: float) -> Block:
-    out, lse, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+    out, stored, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         *map(_by_head, inputs), None, True, dropout_p, causal, scale=scale
     )
-    shape = lse.shape  # Some releases of torch add a last dimension of 1.
+    shape = stored.shape  # Some releases of torch add a last dimension of 1.
 
     def gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
-        *qkv, out, log_total, grad = tensors
+        *qkv, out, lse, grad = tensors
         operands = (_by_head(x.to(qkv[0].dtype)) for x in (grad, *qkv, out))
-        lse = log_total.permute(1, 2, 0, 3).contiguous().view(shape)
+        stored = lse.permute(1, 2, 0, 3).contiguous().view(shape)
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            *operands, lse, seed, offset, None, *lengths, dropout_p, causal, scale=scale
+            *operands, stored, seed, offset, None, *lengths, dropout_p, causal, scale=scale
         )
         return tuple(d.permute(2, 0, 1, 3) for d in grads)
 
-    return out.permute(2, 0, 1, 3), lse.view(*shape[:3], 1).permute(2, 0, 1, 3), gradients
+    return out.permute(2, 0, 1, 3), stored.view(*shape[:3], 1).permute(2, 0, 1, 3), gradients
 
 
 def attention_block(

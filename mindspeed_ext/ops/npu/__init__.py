@@ -1,6 +1,6 @@
 """The fused operators on an Ascend NPU, as calls to the operators that torch_npu registers.
 
-An input outside an operator's documented limits goes to the portable body, on the same device.
+An input outside an operator's documented limits goes to the portable backend, on the same device.
 Nothing here waits for the device.
 """
 

@@ -92,13 +92,13 @@ def attention_block(
         *(_operand(x, size, packed) for x in (query, key, value)), scale=scale, **common, **hidden
     )
     out = out.view(query.shape)[..., : value.shape[3]]
-    log_total = _by_token(total[..., :1].log().add_(peak[..., :1]), bands, heads)
+    lse = _by_token(total[..., :1].log().add_(peak[..., :1]), bands, heads)
     if blind is not None:
-        out, log_total = out.masked_fill(blind, 0), log_total.masked_fill(blind, BLIND)
+        out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, BLIND)
     replay = dict(zip(("seed", "offset", "numels"), random, strict=True))
     return (
         out,
-        log_total,
+        lse,
         partial(_gradients, bands, hide, common | replay | {"scale_value": scale}),
     )
 
@@ -110,13 +110,13 @@ def _gradients(
     *tensors: Tensor,
 ) -> tuple[Tensor, ...]:
     """The operator's weights are exp(score - max) / sum, so the merged log stands in for both."""
-    *inputs, out, log_total, grad = tensors
+    *inputs, out, lse, grad = tensors
     hidden, blind = hide()
     if blind is not None:
-        log_total = log_total.masked_fill(blind, -BLIND)  # The opened rows weigh nothing.
+        lse = lse.masked_fill(blind, -BLIND)  # The opened rows weigh nothing.
     size, dtype = inputs[0].shape[3], inputs[0].dtype
     *operands, result = (_operand(x.to(dtype), size, len(bands) > 1) for x in (*inputs, grad, out))
-    peak = _by_head(log_total, bands)
+    peak = _by_head(lse, bands)
     statistics = {"softmax_max": peak, "softmax_sum": torch.ones_like(peak), "attention_in": result}
     grads = torch.ops.npu.npu_fusion_attention_grad(*operands, **statistics, **options, **hidden)
     return tuple(

@@ -134,21 +134,21 @@ class Sweep:
         inputs: tuple[Tensor, ...],
         mask: Tensor | None,
         result: Tensor,
-        log_total: Tensor,
+        lse: Tensor,
         grad: Tensor,
         dtype: torch.dtype,
     ) -> tuple[Tensor, ...]:
-        """The three gradients by token. `inputs` and `log_total` are by head."""
+        """The three gradients by token. `inputs` and `lse` are by head."""
         (q, _, v), batch = inputs, grad.shape[1]
         groups = len(q) // batch
         d_out = _by_head(grad, groups)
         if self._takes_kernel(q, v, mask):
             band, out = self.segments[0].band, _by_head(result, groups)
-            by_head = cpu_kernel.backward(band, inputs, out, log_total, d_out)
+            by_head = cpu_kernel.backward(band, inputs, out, lse, d_out)
             by_head[0].mul_(self.scale * LOG2_E)
         else:
             mean_grad = _by_head((grad.to(q.dtype) * result).sum(3, keepdim=True), groups)
-            by_head = self._backward_by_blocks(inputs, mask, mean_grad, log_total, d_out)
+            by_head = self._backward_by_blocks(inputs, mask, mean_grad, lse, d_out)
         return tuple(_by_token(x, batch, dtype) for x in by_head)
 
     def _backward_by_blocks(
@@ -156,7 +156,7 @@ class Sweep:
         inputs: tuple[Tensor, ...],
         mask: Tensor | None,
         mean_grad: Tensor,
-        log_total: Tensor,
+        lse: Tensor,
         d_out: Tensor,
     ) -> tuple[Tensor, ...]:
         q, k, v = inputs
@@ -169,7 +169,7 @@ class Sweep:
         for block in blocks:
             queries, grads = _rows(q, block), _rows(d_out, block)
             keys, values = k[block.heads, block.keys], v[block.heads, block.keys]
-            weights = kept = _scores(queries, keys, block, _rows(log_total, block)).exp2_()
+            weights = kept = _scores(queries, keys, block, _rows(lse, block)).exp2_()
             if dropout:
                 kept = dropout.keep(weights).mul_(weights)
                 d_scores = _product(grads, values.mT).mul_(kept)
@@ -186,15 +186,15 @@ class Sweep:
         self, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`forward` for [s, b, heads, d], with a natural logarithm, in the working precision."""
-        out, log_total = self.forward(*_inputs(query, key, value, self.scale), mask)
-        out, log_total = (_by_token(x, query.shape[1], x.dtype) for x in (out, log_total))
-        return out, log_total.div_(LOG2_E)
+        out, lse = self.forward(*_inputs(query, key, value, self.scale), mask)
+        out, lse = (_by_token(x, query.shape[1], x.dtype) for x in (out, lse))
+        return out, lse.div_(LOG2_E)
 
     def block_gradients(self, mask: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        query, key, value, out, log_total, grad = tensors
+        query, key, value, out, lse, grad = tensors
         inputs = _inputs(query, key, value, self.scale)
-        log_total = _by_head(log_total, key.shape[2]).mul_(LOG2_E)
-        return self.backward(inputs, mask, out, log_total, grad, log_total.dtype)
+        lse = _by_head(lse, key.shape[2]).mul_(LOG2_E)
+        return self.backward(inputs, mask, out, lse, grad, lse.dtype)
 
 
 class BlockwiseAttention(torch.autograd.Function):
@@ -213,9 +213,9 @@ class BlockwiseAttention(torch.autograd.Function):
     ) -> Tensor:
         ctx.sweep = Sweep.of(segments, scale, dropout_p, query)
         inputs = _inputs(query, key, value, scale)
-        out, log_total = ctx.sweep.forward(*inputs, mask)
+        out, lse = ctx.sweep.forward(*inputs, mask)
         result = _by_token(out, query.shape[1], query.dtype)
-        ctx.save_for_backward(*inputs, mask, result, log_total)
+        ctx.save_for_backward(*inputs, mask, result, lse)
         return result
 
     @staticmethod

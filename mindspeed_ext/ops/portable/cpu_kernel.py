@@ -26,21 +26,21 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
 
 
 def forward(band: Band, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    out, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         *_operands(q, k, v), 0.0, not band.is_full, scale=1 / LOG2_E
     )
-    return out.transpose(1, 2), log_total.mT.unsqueeze(3) * LOG2_E
+    return out.transpose(1, 2), lse.mT.unsqueeze(3) * LOG2_E
 
 
 def backward(
-    band: Band, inputs: tuple[Tensor, ...], out: Tensor, log_total: Tensor, grad: Tensor
+    band: Band, inputs: tuple[Tensor, ...], out: Tensor, lse: Tensor, grad: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of `inputs`, each [pairs, s, heads, d]."""
     grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
         grad.transpose(1, 2),
         *_operands(*inputs),
         out.transpose(1, 2),
-        (log_total.squeeze(3) / LOG2_E).mT,
+        (lse.squeeze(3) / LOG2_E).mT,
         0.0,
         not band.is_full,
         scale=1 / LOG2_E,

@@ -1,4 +1,4 @@
-"""The precision in which the portable bodies compute."""
+"""The precision in which the portable backends compute."""
 
 import math
 from functools import cache

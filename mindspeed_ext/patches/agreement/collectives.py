@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_ext.parallel.summary import name_ranks
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.process_groups.summary import name_ranks
 
 PATCHES = PatchSet()
 _REASON = "The error of a collective that times out does not say in which group."

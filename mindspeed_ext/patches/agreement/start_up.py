@@ -11,10 +11,10 @@ from mindspeed_ext.agreement import values
 from mindspeed_ext.dist_train import state as dist_train
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import Config
-from mindspeed_ext.parallel.schemes import flag
 from mindspeed_ext.patches import release
-from mindspeed_ext.patches.groups import state
+from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.spelling import nearest, normalize
 
 PATCHES = PatchSet()

@@ -21,17 +21,17 @@ from mindspeed_ext.patches.checkpoints import (
     locating,
     optimizer,
     progress,
-    streams,
+    rng_state,
     unpickling,
     weights,
 )
 from mindspeed_ext.patches.checkpoints.context import MODULE, Load, policy
 from mindspeed_ext.patches.checkpoints.resharding import SERIALIZATION, reading
 from mindspeed_ext.patches.dist_train import training as dist_train
-from mindspeed_ext.patches.dist_train.groups import swapped
-from mindspeed_ext.patches.groups.state import say
 from mindspeed_ext.patches.high_availability import resume as rescue
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
+from mindspeed_ext.utils.log import say
 
 PATCHES = PatchSet()
 Call = Callable[..., Any]
@@ -54,10 +54,10 @@ def load_checkpoint(original: Call, *args: Any, **kwargs: Any) -> tuple[int, flo
         locating.find_source(load)
         rescue.prefer_if_newer(load)
         load.loads_optimizer = load.resumes and load.wants_optimizer
-        with dist_train.loading_alone(), optimizer.keeping_settings(load):
+        with dist_train.loading_in_own_group(), optimizer.keeping_settings(load):
             _READERS[load.source.kind](load, original)
             progress.apply_override(load)
-            streams.restore_or_reseed(load)
+            rng_state.restore_or_reseed(load)
     progress.require_agreement(load)
     return load.iteration, load.flops
 
@@ -195,7 +195,7 @@ def check_torch_dist_request(original: Call, *args: Any, **kwargs: Any) -> Any:
         template = keys.as_saved(call.arguments["sharded_state_dict"], load.contents)
         weights.check_torch_dist(load, template, optimizer.is_tied_to_layout(load))
         optimizer.check_tensors(load, template)
-        streams.trim_request(load, call.arguments["sharded_state_dict"])
+        rng_state.trim_request(load, call.arguments["sharded_state_dict"])
     return original(*call.args, **call.kwargs)
 
 
@@ -227,7 +227,7 @@ def fit_saved_state(original: Call, *args: Any, **kwargs: Any) -> Any:
         load.common.setdefault("args", saved.get("args"))
         if load.loads_optimizer:
             optimizer.fit_saved_state(load, saved.get("optimizer"))
-        streams.fit_saved_state(load, saved)
+        rng_state.fit_saved_state(load, saved)
     return result
 
 

@@ -13,8 +13,8 @@ from mindspeed_ext.dist_train import checkpoints as sub_models
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints.context import Load, policy
-from mindspeed_ext.patches.groups.state import say_once
 from mindspeed_ext.utils.collectives import failing_together
+from mindspeed_ext.utils.log import say_once
 
 #: Flags that make no sense on random weights.
 _NEED_A_CHECKPOINT = (

@@ -7,8 +7,8 @@ from typing import Any
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints import formats, keys, parameter_groups, weights
 from mindspeed_ext.patches.checkpoints.context import SPLITS, Load, counters, is_wanted
-from mindspeed_ext.patches.groups.state import say
 from mindspeed_ext.utils.collectives import collective_error, failing_together, from_all_ranks
+from mindspeed_ext.utils.log import say
 
 _TIED_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter")
 _GIVE_UP = "give up the optimizer's state with --no-load-optim"

@@ -17,12 +17,12 @@ from mindspeed_ext.dist_train import checkpoints as sub_models
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
-from mindspeed_ext.patches.checkpoints import streams
+from mindspeed_ext.patches.checkpoints import rng_state
 from mindspeed_ext.patches.checkpoints.context import MODULE, is_wanted, policy
-from mindspeed_ext.patches.dist_train import guests
-from mindspeed_ext.patches.dist_train.groups import swapped
+from mindspeed_ext.patches.dist_train import colocated
 from mindspeed_ext.patches.high_availability import training as high_availability
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import failing_together
 
 PATCHES = PatchSet()
@@ -63,7 +63,7 @@ def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     with high_availability.guarding_save(save.iteration), _in_drafts(save), _expecting_own_files():
         for given in _each_sub_model(save):
             if save.folder and is_wanted("save_rng"):
-                streams.save_own(save.folder, save.format)
+                rng_state.save_own(save.folder, save.format)
             result = original(**given)  # which commits the drafts as it moves its tracker
     return result
 
@@ -100,7 +100,7 @@ def _each_sub_model(save: Save) -> Iterator[dict[str, Any]]:
     if not state.is_running():
         yield save.given
         return
-    for name, given in guests.saves(save.given):
+    for name, given in colocated.saves(save.given):
         with state.use(name):
             yield given
 

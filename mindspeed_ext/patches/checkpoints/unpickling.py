@@ -11,8 +11,8 @@ from typing import IO, Any
 from mindspeed_ext import device
 from mindspeed_ext.checkpoints import unpickling
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.dist_train.groups import swapped
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 #: The program's other files, and its other threads, unpickle as before.

@@ -8,8 +8,8 @@ from mindspeed_ext.checkpoints import index
 from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints import locating
-from mindspeed_ext.patches.groups.state import say_once
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.utils.log import say_once
 
 PATCHES = PatchSet()
 _REASON = "Padding rows take part in the softmax, so another number of them changes the loss."

@@ -7,13 +7,13 @@ from typing import Any
 
 from mindspeed_ext.checkpoints import matching
 from mindspeed_ext.checkpoints.matching import Mismatch
-from mindspeed_ext.parallel import schemes
 from mindspeed_ext.patches import release
 from mindspeed_ext.patches.checkpoints import formats, keys
 from mindspeed_ext.patches.checkpoints.context import Load
-from mindspeed_ext.patches.groups.state import say
 from mindspeed_ext.patches.megatron_fixes import residuals
+from mindspeed_ext.tensor_parallel_2d.flags import grid_name
 from mindspeed_ext.utils.collectives import collective_error, from_all_ranks
+from mindspeed_ext.utils.log import say
 
 _VOCABULARY = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
 _MEANING = {
@@ -27,7 +27,7 @@ _MEANING = {
 
 def regridded(load: Load) -> str:
     """Every grid of one TP size gives a rank as many values, so Megatron notices nothing."""
-    was, now = (schemes.grid_name(vars(each)) for each in (load.saved_flags, load.flags))
+    was, now = (grid_name(vars(each)) for each in (load.saved_flags, load.flags))
     return f"the layers had {was} and have {now}" if vars(load.saved_flags) and was != now else ""
 
 

@@ -5,17 +5,24 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_ext.context_parallel.attention import attention
+from mindspeed_ext.context_parallel.documents import Documents
+from mindspeed_ext.context_parallel.masks import MaskSpec, arrange
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
-from mindspeed_ext.parallel.attention import Documents, Hidden, arrange, attention
-from mindspeed_ext.parallel.groups import ContextGroups
 from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.context_parallel.dropout import own_draws
-from mindspeed_ext.patches.fused import attention as fused
-from mindspeed_ext.patches.fused.packing import document_bounds, end_to_end, on_host, side_by_side
-from mindspeed_ext.patches.groups import extra, state
-from mindspeed_ext.patches.windows import ATTENTION, build_with
+from mindspeed_ext.patches.fused_ops import attention as fused
+from mindspeed_ext.patches.fused_ops.packing import (
+    document_bounds,
+    end_to_end,
+    on_host,
+    side_by_side,
+)
+from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION, build_with
+from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.process_groups.groups import ContextGroups
 
 PATCHES = PatchSet()
 _arranged = once_per_tensor(arrange)
@@ -60,12 +67,12 @@ def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor
     query, key, value = given["query"], given["key"], given["value"]
     mask, packing, size = given["attention_mask"], given["packed_seq_params"], groups.whole.size
     options = fused.options(module)
-    hidden = Hidden(fused.is_causal(module, packed=packing is not None))
+    hidden = MaskSpec(fused.is_causal(module, packed=packing is not None))
     if packing is None and (bounds := document_bounds(mask, query, size)):
         samples = (len(query) * size,) * query.shape[1]
         options["documents"] = (Documents(samples, samples, tuple(bounds)),) * 2
         query, key, value = (end_to_end(x)[:, None] for x in (query, key, value))
-        out = attention(query, key, value, groups, Hidden(causal=True), **options)
+        out = attention(query, key, value, groups, MaskSpec(causal=True), **options)
         return side_by_side(out[:, 0], len(samples))
     if packing is None:
         if mask is not None:

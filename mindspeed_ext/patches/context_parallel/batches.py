@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_ext.context_parallel.documents import Documents, positions
 from mindspeed_ext.ops.transfer import upload
-from mindspeed_ext.parallel.attention.documents import Documents, positions
+from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patches.context_parallel.limits import is_ours
-from mindspeed_ext.patches.fused.packing import on_host
-from mindspeed_ext.patches.imports import usable
+from mindspeed_ext.patches.fused_ops.packing import on_host
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

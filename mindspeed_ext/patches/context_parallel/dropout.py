@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_ext.patches.groups import state
+from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()

@@ -4,10 +4,12 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.parallel import schemes
-from mindspeed_ext.parallel.divisibility import require_divisible
-from mindspeed_ext.parallel.groups import ContextGroups
-from mindspeed_ext.patches.imports import usable
+from mindspeed_ext.patches.compatibility.imports import usable
+from mindspeed_ext.process_groups import schemes
+from mindspeed_ext.process_groups.divisibility import require_divisible
+from mindspeed_ext.process_groups.groups import ContextGroups
+from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.flags import given as given_flags
 
 #: Arguments or config fields: (the one value that works, what to do instead).
 _FIXED: dict[str, tuple[Any, str]] = {
@@ -29,7 +31,7 @@ def is_ours(values: Any) -> bool:
 def _refuse_fields(values: Any) -> None:
     for name, (works, advice) in _FIXED.items():
         if (value := getattr(values, name, None)) not in (None, works):
-            given = schemes.flag(name) + ("" if value is True else f" {value}")
+            given = flag(name) + ("" if value is True else f" {value}")
             raise ConfigError(
                 f"context parallelism without Transformer Engine does not support {given}; {advice}"
             )
@@ -50,9 +52,12 @@ def check_args(args: Namespace) -> None:
         _refuse_fields(args)
         return
     names = "context_parallel_algo", "ulysses_degree_in_cp", "cp_window_size"
-    for name in schemes.given(vars(args)).keys() & {*names, "use_cp_send_recv_overlap"}:
+    for name in given_flags(vars(args), schemes.DEFAULTS).keys() & {
+        *names,
+        "use_cp_send_recv_overlap",
+    }:
         raise ConfigError(
-            f"Transformer Engine's context parallelism does not read {schemes.flag(name)}; "
+            f"Transformer Engine's context parallelism does not read {flag(name)}; "
             "use --cp-comm-type, or --transformer-impl local"
         )
 

@@ -13,11 +13,12 @@ from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.job import flag
 from mindspeed_ext.patches.dist_train import samplers, switching
 from mindspeed_ext.patches.dist_train.optimizer import OVERLAPS
-from mindspeed_ext.patches.groups import state as groups
+from mindspeed_ext.patches.process_groups import state as groups
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.log import say
 
 PATCHES = PatchSet()
 _UNSUPPORTED = (
@@ -111,7 +112,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
             original(trial, *call.args[1:], **call.kwargs)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
-        groups.say(_notes(config, args))
+        say(_notes(config, args))
     _keep(config, args.rank, validated)
     vars(args).update(changes[config.at(args.rank).name])
     result = original(*positional, **keywords)
@@ -120,11 +121,13 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
 
 
 def _keep(config: Config, rank: int, validated: dict[str, Namespace]) -> None:
-    *guests, host = (vars(validated[model.name]) for model in config.residents(rank))
-    differing = {key for own in guests for key, value in own.items() if value != host.get(key)}
+    *colocated_models, owner = (vars(validated[model.name]) for model in config.local_models(rank))
+    differing = {
+        key for own in colocated_models for key, value in own.items() if value != owner.get(key)
+    }
     switching.arguments = {
         model.name: {key: own.get(key) for key in sorted(differing)}
-        for model, own in zip(config.residents(rank), guests, strict=False)
+        for model, own in zip(config.local_models(rank), colocated_models, strict=False)
     }
     samplers.arguments = validated
 

@@ -11,8 +11,9 @@ from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.dist_train import switching
-from mindspeed_ext.patches.groups import state as groups
+from mindspeed_ext.patches.process_groups import state as groups
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 _UNSUPPORTED = (
@@ -27,19 +28,6 @@ _UNSUPPORTED = (
 )
 #: Settings that describe this rank's model, and so say nothing of another's groups.
 _NOT_THEIRS = dict.fromkeys(("num_attention_heads", "num_experts", "hccl_group_buffer_adaptive"))
-
-
-@contextmanager
-def swapped(owner: Any, **values: Any) -> Iterator[None]:
-    """Give `owner` other attributes for a while."""
-    before = {name: getattr(owner, name) for name in values}
-    for name, value in values.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 @PATCHES.wrap(
@@ -63,11 +51,13 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kept[model.name] = dict(megatron), groups.current
         returned[model.name] = result
         megatron.update(blank)
-    *guests, host = (model.name for model in placement.config.residents(rank))
-    own, groups.current = kept[host]
+    *colocated_models, owner = (model.name for model in placement.config.local_models(rank))
+    own, groups.current = kept[owner]
     megatron.update(own)
-    _begin(placement, rank, switching.Switch({name: kept[name] for name in guests}))
-    return returned[host]
+    _begin(
+        placement, rank, switching.GlobalsSwapper({name: kept[name] for name in colocated_models})
+    )
+    return returned[owner]
 
 
 def _placement(arguments: dict[str, Any], world_size: int, rank: int) -> Placement:
@@ -105,7 +95,7 @@ def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
         yield
 
 
-def _begin(placement: Placement, rank: int, switch: switching.Switch) -> None:
+def _begin(placement: Placement, rank: int, switch: switching.GlobalsSwapper) -> None:
     import torch.distributed as dist
     from megatron.core import parallel_state
 
@@ -116,12 +106,12 @@ def _begin(placement: Placement, rank: int, switch: switching.Switch) -> None:
     def create(ranks: Any, name: str) -> Any:
         return parallel_state.create_group(list(ranks), group_desc=f"DIST_TRAIN_{name}")
 
-    worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.hosts}
+    worlds = {model.name: create(config.ranks(model), "SUBWORLD") for model in config.owners}
     trained = sorted({r for m in config.models if not m.forward_only for r in config.ranks(m)})
     everyone_trains = len(trained) == dist.get_world_size()
     joined = dist.group.WORLD if everyone_trains or not trained else create(trained, "TRAINED")
-    host, stage_groups = config.at(rank), {}
-    state.session = state.Session(placement, rank, worlds[host.name], joined, host, switch)
+    owner, stage_groups = config.at(rank), {}
+    state.session = state.Session(placement, rank, worlds[owner.name], joined, owner, switch)
     for name in state.get_local_names():
         with state.use(name):
             stage_groups[name] = parallel_state.get_pipeline_model_parallel_group()

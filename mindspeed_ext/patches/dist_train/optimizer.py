@@ -11,8 +11,8 @@ import torch
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.dist_train.groups import swapped
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 #: A replica with no image skips its model, and would miss the collectives that these start there.
@@ -42,9 +42,9 @@ def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         given.pop("full_param_layout", None)
     if not here.has_loss:
         given["ddp_config"] = replace(given["ddp_config"], **dict.fromkeys(OVERLAPS, False))
-    with state.alone():  # it has barriers for some kinds of buffer
+    with state.as_default_group():  # it has barriers for some kinds of buffer
         original(*call.args, **call.kwargs)
-    if here.model.shares:  # its replicas may be ranks that the host's layout has seeded apart
+    if here.model.shares:  # its replicas may be ranks that the owner's layout has seeded apart
         with torch.no_grad():
             given["self"].broadcast_params()
 
@@ -61,7 +61,7 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         optimizer = ChainedOptimizer([])
         optimizer.config, optimizer.step = config, lambda: (True, None, None)
     else:
-        with state.alone():
+        with state.as_default_group():
             optimizer = original(*args, **kwargs)
         if type(optimizer) is not ChainedOptimizer or getattr(
             config, "dsa_indexer_clip_grad", None
@@ -85,8 +85,8 @@ def _refuse_step(model: SubModel) -> None:
 
 
 def _join(here: state.Session, optimizer: Any) -> None:
-    """Let the host's `optimizer` answer for the job, and step the guests' with it."""
-    trained = [model for model in here.residents if not model.forward_only]
+    """Let the owner's `optimizer` answer for the job, and step the colocated models' with it."""
+    trained = [model for model in here.local_models if not model.forward_only]
     if missing := [model for model in trained if model.name not in here.optimizers]:
         raise missing[0].error(f"make its optimizer before that of '{here.model.name}'")
     if members := [here.optimizers.pop(model.name) for model in trained]:
@@ -105,7 +105,7 @@ def check_shared(group: Any, ours: list[dict[str, Any]]) -> None:
 
 
 def total(here: state.Session, value: Any, group: Any) -> float:
-    """The sum over the hosts in `group` of a value that all ranks of each one agree on."""
+    """The sum over the owners in `group` of a value that all ranks of each one agree on."""
     own = float(value or 0) if here.rank == here.ranks.start else 0.0
     summed = torch.tensor([own], dtype=torch.float32, device="cuda")
     torch.distributed.all_reduce(summed, group=group)
@@ -133,7 +133,7 @@ class _Joined:
     The last member asks all ranks during its step. The others then step on those answers.
     """
 
-    def __init__(self, here: state.Session, members: list[_Member], host: Any) -> None:
+    def __init__(self, here: state.Session, members: list[_Member], owner: Any) -> None:
         self.here, self.members = here, members
         self.answers: dict[str, Any] = {}
         questions = _METHODS[: 3 if members[-1].settings["log_num_zeros_in_grad"] else 2]
@@ -141,8 +141,8 @@ class _Joined:
             setattr(members[-1].optimizer, method, functools.partial(self._ask, method))
             for member in members[:-1]:
                 setattr(member.optimizer, method, functools.partial(self.answers.get, method))
-        if members[0].optimizer is not host:
-            host.step, host.zero_grad = self.step, self.zero_grad
+        if members[0].optimizer is not owner:
+            owner.step, owner.zero_grad = self.step, self.zero_grad
 
     def _ask(self, method: str) -> Any:
         self.answers[method] = getattr(self, method)()

@@ -9,9 +9,9 @@ from mindspeed_ext import settings
 from mindspeed_ext.dist_train import samples, state
 from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.job import flag
-from mindspeed_ext.patches.groups import state as groups
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.log import say_once
 
 PATCHES = PatchSet()
 #: Each sub-model's validated arguments.
@@ -78,7 +78,7 @@ def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     recut = recut or functools.partial(_resample, loaders[0].batch_sampler, batches.samples)
     recut(length - length % batches.multiple, cut)
     kept = f", keeping the microbatches of {', '.join(whole)} whole" * bool(whole)
-    groups.say_once([f"Balancing each global batch by sample_cost{kept}."])
+    say_once([f"Balancing each global batch by sample_cost{kept}."])
     return loaders
 
 

@@ -62,13 +62,13 @@ def forward_backward(
         name: _Work(name, forward_step_func, data, chunk, microbatches // cuts[name].span)
         for name, chunk, data in _parts(here, model, data_iterator)
     }
-    *_, host = works.values()
+    *_, owner = works.values()
     trained = [work for work in works.values() if not (forward_only or work.frozen)]
     if not here.has_stepped:
         here.has_stepped = True
         scaling = (not work.averaged for work in works.values() if not work.frozen)
         check_shared(None, [{"calculate_per_token_loss": per_token} for per_token in scaling])
-    with _timed(host.config, "forward-backward", 1, host.config.barrier_with_L1_time):
+    with _timed(owner.config, "forward-backward", 1, owner.config.barrier_with_L1_time):
         with ExitStack() as unsynced:
             for work in works.values():
                 work.collect, work.starts_anew = collect_non_loss_data, first_val_step is not False
@@ -76,15 +76,15 @@ def forward_backward(
             for work in trained:
                 work.begin_training()
             here.pipeline.run(size, microbatches, not forward_only, works)
-        tokens = _job_tokens(here, host) if trained and not trained[0].averaged else None
+        tokens = _job_tokens(here, owner) if trained and not trained[0].averaged else None
         for work in reversed(trained):
             work.finalize(tokens, **({"force_all_reduce": True} if force_all_reduce else {}))
     # Megatron's loop reads a first report on the last stage of any sub-model.
-    return [{}] if state.is_pipeline_last_stage() and not host.has_loss else host.reports
+    return [{}] if state.is_pipeline_last_stage() and not owner.has_loss else owner.reports
 
 
 def _job_sizes(here: state.Session, size: int, count: int) -> tuple[int, int]:
-    """The main micro-batch size and the job's number of microbatches, from the host's."""
+    """The main micro-batch size and the job's number of microbatches, from the owner's."""
     layouts, span = here.placement.layouts, here.model.span or 1
     main = here.placement.config.main.name
     main_size, rest = divmod(size * layouts[here.model.name].dp // span, layouts[main].dp)
@@ -105,7 +105,10 @@ def _parts(here: state.Session, model: Any, data: Any) -> Iterator[tuple[str, An
     names, models = state.get_local_names(), _listed(model)
     if len(models) == 1:
         config = get_model_config(models[0])
-        models = [guest.follow(models[0], config) for guest in here.guests.values()] + models
+        models = [
+            colocated_model.follow(models[0], config)
+            for colocated_model in here.colocated_models.values()
+        ] + models
     iterators = [None] * len(names) if data is None else _listed(data)
     if len(models) != len(names) or len(iterators) != len(names):
         raise ConfigError(
@@ -119,11 +122,11 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _job_tokens(here: state.Session, host: "_Work") -> torch.Tensor:
-    cp, tp = (here.placement.coordinate(host.name, here.rank, axis) for axis in ("cp", "tp"))
+def _job_tokens(here: state.Session, owner: "_Work") -> torch.Tensor:
+    cp, tp = (here.placement.coordinate(owner.name, here.rank, axis) for axis in ("cp", "tp"))
     if not release.at_least("0.13"):  # there, each CP rank reports its whole replica's count
         tp += cp
-    total = host.tokens * (host.has_loss and tp == 0)
+    total = owner.tokens * (owner.has_loss and tp == 0)
     torch.distributed.all_reduce(total, group=here.trained_group)
     return total
 

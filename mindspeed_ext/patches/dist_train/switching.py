@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
-from mindspeed_ext.patches.groups import state as groups
+from mindspeed_ext.patches.process_groups import state as groups
 
-#: For each guest on this rank, those of Megatron's arguments that differ among the residents.
+#: By colocated model, those of Megatron's arguments that differ among this rank's sub-models.
 arguments: dict[str, dict[str, Any]] = {}
 
 Slot = tuple[Any, str]
 
 
-class Switch:
+class GlobalsSwapper:
     def __init__(self, made: dict[str, tuple[dict[str, Any], Any]]) -> None:
-        """`made`: for each guest, the globals of `parallel_state` and the Setup of its groups."""
+        """`made`: by colocated model, the globals of `parallel_state` and its groups' Setup."""
         self._waiting = {name: _first_values(name, *state) for name, state in made.items()}
         self._slots = next((slots for slots, _ in self._waiting.values()), [])
         self._random: dict[str, list[Any]] = {}

@@ -7,10 +7,10 @@ from typing import Any
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.dist_train import guests
-from mindspeed_ext.patches.dist_train.groups import swapped
+from mindspeed_ext.patches.dist_train import colocated
 from mindspeed_ext.patches.dist_train.optimizer import total
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import failing_together
 
 PATCHES = PatchSet()
@@ -44,19 +44,22 @@ def training_log(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 @PATCHES.wrap(f"{_TRAINING}.calc_params_l2_norm", reason="The logged norm is the whole model's.")
 def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     here, given = state.require_session(), bind(original, args, kwargs).arguments
-    with state.alone():
+    with state.as_default_group():
         norm = original(*args, **kwargs)
         if not isinstance(norm, float):
             return norm
         squared = norm**2
-        for name, guest in here.guests.items():
+        for name, colocated_model in here.colocated_models.items():
             with state.use(name):
-                squared += original(**guests.without_groups(given) | {"model": guest.model}) ** 2
+                squared += (
+                    original(**colocated.without_groups(given) | {"model": colocated_model.model})
+                    ** 2
+                )
     return total(here, squared, None) ** 0.5
 
 
 @contextmanager
-def loading_alone() -> Iterator[None]:
+def loading_in_own_group() -> Iterator[None]:
     """Each sub-model loads as if it were the whole job, and all stop if one refuses."""
     if not state.is_running():
         yield
@@ -64,7 +67,7 @@ def loading_alone() -> Iterator[None]:
     here, flags = state.require_session(), settings.get()
     sharded = flags.use_distributed_optimizer and not here.model.forward_only
     own = swapped(flags, world_size=len(here.ranks), use_distributed_optimizer=sharded)
-    with failing_together(passing_on=True), state.alone(), own:
+    with failing_together(passing_on=True), state.as_default_group(), own:
         yield
 
 
@@ -75,8 +78,8 @@ def loading_alone() -> Iterator[None]:
 def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     given = bind(original, args, kwargs).arguments
     seed = given["seed_"]
-    for model in state.require_session().residents:
-        own = guests.without_groups(given) if model.shares else given
+    for model in state.require_session().local_models:
+        own = colocated.without_groups(given) if model.shares else given
         offset = 100_000 * model.model_index
         with state.use(model.name):
             original(**own | {"seed_": seed + offset if seed and seed > 0 else seed})

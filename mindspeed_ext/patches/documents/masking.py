@@ -14,8 +14,8 @@ from torch import Tensor
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.context_parallel.limits import is_ours
 from mindspeed_ext.patches.documents import batches, relay
-from mindspeed_ext.patches.fused.packing import document_bounds, end_to_end, side_by_side
-from mindspeed_ext.patches.windows import ATTENTION
+from mindspeed_ext.patches.fused_ops.packing import document_bounds, end_to_end, side_by_side
+from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

@@ -5,8 +5,8 @@ from argparse import Namespace
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.high_availability import flags
 from mindspeed_ext.patches import release
-from mindspeed_ext.patches.groups import state
-from mindspeed_ext.patches.sharded import offload
+from mindspeed_ext.patches.process_groups import state
+from mindspeed_ext.patches.sharded_optimizer import offload
 
 
 def prepare(args: Namespace) -> None:

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_ext import settings
-from mindspeed_ext.checkpoints import streams, tracker
+from mindspeed_ext.checkpoints import rng_state, tracker
 from mindspeed_ext.high_availability import files
 from mindspeed_ext.high_availability.guard import Guard
-from mindspeed_ext.patches.checkpoints import streams as megatron_streams
+from mindspeed_ext.patches.checkpoints import rng_state as megatron_rng
 from mindspeed_ext.patches.checkpoints.context import counters
-from mindspeed_ext.patches.groups import state
 from mindspeed_ext.patches.high_availability.model_state import ModelState
+from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.utils.collectives import from_all_ranks
 
 PROGRESS = "progress.pt"
@@ -36,7 +36,7 @@ MODEL_FLAGS = (
     "fp16",
     "bf16",
 )
-#: The further ones that decide whose random streams a rank has.
+#: The further ones that decide whose RNG states a rank has.
 RANK_FLAGS = (
     "world_size",
     "context_parallel_size",
@@ -49,29 +49,29 @@ RANK_FLAGS = (
 SCALE_FLAGS = ("initial_loss_scale", "hysteresis")
 
 
-def twin_sets(count: int) -> list[list[int]]:
+def replica_peer_sets(count: int) -> list[list[int]]:
     """Each holds one rank of every replica: those at the same place in it."""
     _, layout = state.require_layout("--enable-high-availability")
     (family,) = layout.families["dp_cp"]
     return list(family.split(count, stride=family.size // count))
 
 
-def own_twins(count: int) -> list[int]:
-    return next(ranks for ranks in twin_sets(count) if dist.get_rank() in ranks)
+def replica_peers(count: int) -> list[int]:
+    return next(ranks for ranks in replica_peer_sets(count) if dist.get_rank() in ranks)
 
 
-def streams_file(twins: list[int]) -> str:
-    return f"streams-{twins[0]}.pt"
+def rng_file(peers: list[int]) -> str:
+    return f"streams-{peers[0]}.pt"
 
 
 @dataclass(frozen=True)
-class Mark:
+class StepSnapshot:
     """The small state of a finished step."""
 
     progress: dict[str, Any]
     changing: dict[str, Any]
-    #: Those of this rank and of its twins.
-    streams: dict[str, Any]
+    #: Those of this rank and of its replica peers.
+    rng_states: dict[str, Any]
 
 
 class Rescuer:
@@ -84,17 +84,19 @@ class Rescuer:
         #: The iteration of the last ordinary checkpoint. `train` begins by making it this one.
         self.follows = self.iteration
         count = settings.get().optimizer_replica_num
-        self._twins = own_twins(count)
-        self._twin_group, _ = dist.new_subgroups_by_enumeration(twin_sets(count), backend="gloo")
+        self._peers = replica_peers(count)
+        self._peer_group, _ = dist.new_subgroups_by_enumeration(
+            replica_peer_sets(count), backend="gloo"
+        )
         self._device, self._side_stream = torch.cuda.current_device(), torch.cuda.Stream()
         self._token = torch.zeros(1, device="cuda")
-        names = [streams_file(self._twins), *(owner.file for owner in model.owners.values())]
+        names = [rng_file(self._peers), *(owner.file for owner in model.owners.values())]
         everyone = from_all_ranks((f"launch_{uuid.uuid4().hex[:12]}", names))
         self._all_files = sorted({name for _, names in everyone for name in names})
         self.guard = Guard(files.root(settings.get().save) / everyone[0][0], self._save)
 
     def finish_step(self) -> None:
-        """Record the state that is small, and leave this rank's streams with its twins."""
+        """Record the small state, and leave this rank's RNG states with its replica peers."""
         progress = {
             "iteration": self.iteration,
             "follows": self.follows,
@@ -103,17 +105,17 @@ class Rescuer:
             "scheduler": self._scheduler.state_dict(),
         }
         changing = self._model.changing()
-        sizes, packed = streams.pack(megatron_streams.current())
+        sizes, packed = rng_state.pack(megatron_rng.current())
         torch.cuda.current_stream().synchronize()
-        states = [torch.empty_like(packed) for _ in self._twins]
-        dist.all_gather(states, packed, self._twin_group)
-        self.guard.finish_step(Mark(progress, changing, {"sizes": sizes, "states": states}))
+        states = [torch.empty_like(packed) for _ in self._peers]
+        dist.all_gather(states, packed, self._peer_group)
+        self.guard.finish_step(StepSnapshot(progress, changing, {"sizes": sizes, "states": states}))
 
     def wait_for_all(self) -> None:
         dist.all_reduce(self._token)
         self._token.item()
 
-    def _save(self, mark: Mark) -> str:
+    def _save(self, mark: StepSnapshot) -> str:
         flags, iteration, started = settings.get(), mark.progress["iteration"], time.monotonic()
         if iteration <= (tracker.read(flags.save) or 0):
             return f"nothing has changed since iteration {iteration}"
@@ -121,7 +123,7 @@ class Rescuer:
         job = {name: getattr(flags, name, None) for name in names}
         contents = {
             PROGRESS: lambda: {**mark.progress, "flags": job, "files": self._all_files},
-            streams_file(self._twins): lambda: mark.streams,
+            rng_file(self._peers): lambda: mark.rng_states,
         }
         for expert, owner in self._model.owners.items():
             contents[owner.file] = partial(self._model.contents, expert, mark.changing)

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mindspeed_ext.checkpoints import streams
+from mindspeed_ext.checkpoints import rng_state
 from mindspeed_ext.checkpoints.sources import Kind, Source
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.high_availability import files
 from mindspeed_ext.patches.checkpoints.context import Load, counters
-from mindspeed_ext.patches.groups.state import say
 from mindspeed_ext.patches.high_availability import rescue
 from mindspeed_ext.patches.high_availability.model_state import ModelState
 from mindspeed_ext.utils.collectives import from_all_ranks
+from mindspeed_ext.utils.log import say
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Found:
     model: ModelState
     saved: dict[str, Any]
     #: None where they belong to other ranks or another kind of device.
-    streams: dict[str, Any] | None
+    rng_states: dict[str, Any] | None
 
 
 def prefer_if_newer(load: Load) -> None:
@@ -99,17 +99,17 @@ def _read(load: Load, folder: Path, last: int) -> Found:
         raise ConfigError(changes)
     model = ModelState(load.model, load.optimizer)
     saved = model.read(folder, progress["files"])
-    return Found(progress, model, saved, _streams(load, folder, progress["flags"]))
+    return Found(progress, model, saved, _rng_states(load, folder, progress["flags"]))
 
 
-def _streams(load: Load, folder: Path, saved_flags: dict[str, Any]) -> dict[str, Any] | None:
+def _rng_states(load: Load, folder: Path, saved_flags: dict[str, Any]) -> dict[str, Any] | None:
     if _changes(load, saved_flags, rescue.RANK_FLAGS):
         return None
-    twins = rescue.own_twins(saved_flags["optimizer_replica_num"])
-    saved = files.read(folder / rescue.streams_file(twins))
+    peers = rescue.replica_peers(saved_flags["optimizer_replica_num"])
+    saved = files.read(folder / rescue.rng_file(peers))
     if saved["sizes"]["device"] != len(torch.cuda.get_rng_state()):
         return None
-    return {"sizes": saved["sizes"], "packed": saved["states"][twins.index(dist.get_rank())]}
+    return {"sizes": saved["sizes"], "packed": saved["states"][peers.index(dist.get_rank())]}
 
 
 def read(load: Load) -> None:
@@ -129,8 +129,8 @@ def read(load: Load) -> None:
     say([f"Continuing from the rescue checkpoint {load.source.folder}."])
     if not load.option("load_rng"):
         return
-    if found.streams:
-        get_cuda_rng_tracker().set_states(streams.restore(**found.streams))
+    if found.rng_states:
+        get_cuda_rng_tracker().set_states(rng_state.restore(**found.rng_states))
     else:
         changes = _changes(load, progress["flags"], rescue.RANK_FLAGS)
         load.reseed_because = changes or "it is from another kind of device"

@@ -1,4 +1,4 @@
-"""Run the CUDA bodies: on the GPU if MINDSPEED_EXT_DEVICE is cuda, otherwise on CPU tensors.
+"""Run the CUDA backends: on the GPU if MINDSPEED_EXT_DEVICE is cuda, otherwise on CPU tensors.
 
 Without a GPU, torch's meta kernel checks each call of a CUDA kernel and shapes its results, and a
 formula fills them in. The formulas keep the kernels' oddities, as torch's `flash_api.cpp` has them.

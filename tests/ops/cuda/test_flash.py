@@ -63,10 +63,10 @@ def check_block(lengths, window, **options):
     tolerance, there = TOLERANCE[qkv[0].dtype], [x.to(DEVICE) for x in qkv]
     out, lse, gradients = ops.attention_block(*there, scale=0.3, window=window, **bounds)
     assert (lse >= BLIND * 1.01).all()
-    log_total = torch.logaddexp(lse, torch.ones_like(lse))
-    merged = (out * (lse - log_total).exp()).to(qkv[0].dtype)
+    merged_lse = torch.logaddexp(lse, torch.ones_like(lse))
+    merged = (out * (lse - merged_lse).exp()).to(qkv[0].dtype)
     upstream = randn(*out.shape, dtype=merged.dtype, seed=3)
-    grads = gradients(*there, merged, log_total, upstream.to(DEVICE))
+    grads = gradients(*there, merged, merged_lse, upstream.to(DEVICE))
 
     exact, parts = [x.double().requires_grad_() for x in qkv], []
     lengths_q, lengths_kv = zip(*lengths, strict=True)
@@ -143,10 +143,10 @@ def test_a_blocks_gradients_replay_its_dropout(size, bounds):
     """With equal scores and values of one-hot rows, the output is the mask, folded."""
     zeros = torch.zeros(size, 1, 1, 128, device=DEVICE, dtype=torch.float16)
     one_hot = torch.eye(128).repeat(size // 128, 1).view_as(zeros).to(zeros)
-    probs, log_total, gradients = ops.attention_block(
+    probs, lse, gradients = ops.attention_block(
         zeros, zeros, one_hot, scale=1.0, cu_seqlens_q=bounds, dropout_p=0.25
     )
     assert 0.01 < probs.sum(3).float().std() < 0.2
-    d_value = gradients(zeros, zeros, one_hot, probs, log_total, one_hot)[2]
+    d_value = gradients(zeros, zeros, one_hot, probs, lse, one_hot)[2]
     folded = [x.float().view(-1, 128, 128).sum(0).cpu() for x in (d_value, probs)]
     torch.testing.assert_close(folded[0], folded[1].T, atol=2e-4, rtol=5e-3)

@@ -5,9 +5,9 @@ import torch
 
 from mindspeed_ext import ops
 from mindspeed_ext.ops.masks import BLIND
+from tests.context_parallel import cases
 from tests.npu_emulator import kernels
 from tests.npu_emulator.testing import on_npu, run_ranks
-from tests.parallel.attention import cases
 
 pytestmark = pytest.mark.lane
 
@@ -33,13 +33,13 @@ def test_a_blind_query_weighs_nothing_and_gradients_replay_the_dropout(device):
     torch.manual_seed(0)
     zeros = torch.zeros(64, 1, 1, 64, device=device)
     identity, blind = torch.eye(64).view_as(zeros).to(device), (torch.arange(64) == 5)[:, None]
-    probs, log_total, gradients = ops.attention_block(
+    probs, lse, gradients = ops.attention_block(
         zeros, zeros, identity, scale=1.0, mask=blind.to(device), dropout_p=0.25
     )
     assert (probs == 0).float().mean().item() == pytest.approx(0.26, abs=0.03)
     assert not probs[5].any()
     torch.testing.assert_close(
-        log_total.view(64, 1).cpu(), torch.where(blind, BLIND, torch.tensor(64).log())
+        lse.view(64, 1).cpu(), torch.where(blind, BLIND, torch.tensor(64).log())
     )
-    d_value = gradients(zeros, zeros, identity, probs, log_total, identity)[2]
+    d_value = gradients(zeros, zeros, identity, probs, lse, identity)[2]
     torch.testing.assert_close(d_value.cpu().squeeze(), probs.cpu().squeeze().T)

@@ -5,7 +5,7 @@ import torch
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.parity import Job
-from tests.parallel.attention.cases import held
+from tests.context_parallel.cases import held
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.lane

@@ -43,7 +43,7 @@ def _cut_packed(batch):
 
     from mindspeed_ext.parity.batch import this_ranks_part
     from mindspeed_ext.patches import release
-    from tests.parallel.attention.cases import held
+    from tests.context_parallel.cases import held
 
     real, padded = (torch.tensor([0, *accumulate(n)]).int().cuda() for n in (LENGTHS, SLOTS))
     batch, longest = batch | {"attention_mask": None}, max(SLOTS)
@@ -95,7 +95,7 @@ class _Watched:
 
 
 def train(job):
-    from mindspeed_ext.parallel.attention import routes, ulysses
+    from mindspeed_ext.context_parallel import routes, ulysses
     from mindspeed_ext.parity import batch, trainer
 
     routes.dist = ulysses.dist = watched = _Watched()

@@ -5,7 +5,7 @@ import torch
 
 from mindspeed_ext import settings
 from tests.npu_emulator import counts, testing
-from tests.patches.fused.levels import build, text
+from tests.patches.fused_ops.levels import build, text
 
 
 def _waits(ranks):

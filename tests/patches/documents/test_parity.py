@@ -6,7 +6,7 @@ from mindspeed_ext.errors import ConfigError
 from tests.parity.test_layouts import FULL_RECOMPUTE, layout
 from tests.patches.context_parallel.test_parity import HYBRID, SELECTIVE
 from tests.patches.documents.training import job, train
-from tests.patches.tensor_2d.jobs import two_d
+from tests.patches.tensor_parallel_2d.jobs import two_d
 from tests.ranks import parity_report, run_ranks
 
 lane, slow = pytest.mark.lane, pytest.mark.slow

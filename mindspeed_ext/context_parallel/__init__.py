@@ -1,0 +1,1 @@
+"""Context parallelism: ring, Ulysses and hybrid attention over a sequence in zigzag shards."""

@@ -1,0 +1,1 @@
+"""Load the features, take them through their steps, and `repatch`."""

@@ -1,0 +1,1 @@
+"""Stock Megatron on the present device, without NVIDIA's libraries."""

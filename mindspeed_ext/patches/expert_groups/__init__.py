@@ -1,0 +1,1 @@
+"""Expert groups in a rank order of their own."""

@@ -1,0 +1,1 @@
+"""What programs that drive `megatron.core` by themselves need."""

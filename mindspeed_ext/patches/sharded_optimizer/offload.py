@@ -1,0 +1,81 @@
+"""`--optimizer-cpu-offload` without Transformer Engine or apex."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.compatibility.imports import usable
+from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.sharded_optimizer.cpu_adam import CpuAdamW
+
+PATCHES = PatchSet()
+_DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+
+
+def is_ours() -> bool:
+    """With a fused Adam from NVIDIA's libraries, Megatron's own offloading serves."""
+    return not (usable("transformer_engine") or usable("apex"))
+
+
+def check(values: Any) -> None:
+    """`values` is Megatron's arguments, or its `OptimizerConfig`."""
+    if not values.use_distributed_optimizer:
+        raise ConfigError("--optimizer-cpu-offload needs --use-distributed-optimizer")
+    if values.optimizer != "adam":
+        raise ConfigError(f"--optimizer-cpu-offload needs --optimizer adam, not {values.optimizer}")
+    for name in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
+        if getattr(values, name) not in ("fp32", torch.float32):
+            flag = "--" + name.replace("_", "-")
+            raise ConfigError(f"--optimizer-cpu-offload keeps fp32 state; leave out {flag}")
+
+
+PATCHES.replace(
+    "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer",
+    reason="It needs a fused Adam on the device, and tells host from device by `is_cuda`.",
+)(CpuAdamW)
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer.optimizer_config.OptimizerConfig.__init__",
+    reason="Offloading needs the precision-aware code path, and by default would move nothing.",
+)
+def complete_config(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("optimizer_cpu_offload"):
+        kwargs["use_precision_aware_optimizer"] = True
+        kwargs.setdefault("optimizer_offload_fraction", 1.0)  # as on the command line
+    original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer._get_megatron_optimizer_based_on_param_groups",
+    reason="Refuses the settings that offloading would ignore.",
+)
+def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = bind(original, args, kwargs).arguments["config"]
+    if config.optimizer_cpu_offload:
+        check(config)
+    return original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    f"{_DISTRIBUTED}._copy_model_grads_to_main_grads",
+    reason="Under offloading, half-precision gradients would be unscaled and clipped as they are.",
+)
+def widen_gradients(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if isinstance(self.optimizer, CpuAdamW):
+        for param in self.get_parameters():
+            param.decoupled_grad = param.decoupled_grad.float()
+
+
+@PATCHES.wrap(
+    f"{_DISTRIBUTED}._copy_model_params_to_main_params",
+    reason="Offloaded weights would keep their old values when the model's are replaced.",
+    until="0.16",
+)
+def reload_offloaded(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(self.optimizer, CpuAdamW):
+        return self.optimizer.update_fp32_param_by_new_param()
+    return original(self, *args, **kwargs)

@@ -1,0 +1,159 @@
+"""`--zero-stage 2`: Megatron-FSDP with whole weights, off CUDA and with torch's Adam."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mindspeed_ext import device, settings
+from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches.sharded_optimizer import gathering, zero_flags
+from mindspeed_ext.patching import PatchSet, bind
+
+#: For stage 2.
+PATCHES = PatchSet()
+#: For stages 1 and 2.
+GUARD = PatchSet()
+Call = Callable[..., Any]
+_FSDP = "megatron.core.distributed.fsdp"
+_DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+_models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def is_on() -> bool:
+    return bool(settings.get().zero_stage == 2)
+
+
+def is_in_use() -> bool:
+    """A model goes on training and saving as it was built, whatever `repatch` sets later."""
+    return is_on() or bool(_models)
+
+
+@GUARD.wrap(
+    "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.__init__",
+    reason="A program that wraps its own model must not leave `--zero-stage` without effect.",
+)
+def refuse_unsharded(original: Call, *args: Any, **kwargs: Any) -> None:
+    if is_on():
+        raise ConfigError(
+            "--zero-stage 2 needs the model in Megatron's FullyShardedDataParallel, "
+            "not in DistributedDataParallel"
+        )
+    if not bind(original, args, kwargs).arguments["ddp_config"].use_distributed_optimizer:
+        raise ConfigError("--zero-stage 1 needs use_distributed_optimizer=True in the DDP config")
+    original(*args, **kwargs)
+
+
+_SET_UP = "Sets FSDP up for stage 2, on this device."
+
+
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.__init__",
+    reason=_SET_UP,
+    until="0.21",
+)
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.__init__", reason=_SET_UP, since="0.21"
+)
+def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerLayer
+
+    call = bind(original, args, kwargs)
+    given = call.arguments
+    config, ddp_config, module = given["config"], given["ddp_config"], given["module"]
+    _configure(ddp_config)
+    zero_flags.check_stage_2(vars(config) | vars(ddp_config))
+    zero_flags.check_replicas(parallel_state.get_data_parallel_world_size(True))
+    for holder in (config, *module.modules()):
+        if getattr(holder, "gradient_accumulation_fusion", False):
+            holder.gradient_accumulation_fusion = False  # under FSDP it needs Transformer Engine
+    given["fsdp_unit_modules"] = given["fsdp_unit_modules"] or [TransformerLayer]
+    original(*call.args, **call.kwargs)
+    _models.add(given["self"])
+    if ddp_config.suggested_communication_unit_size is None:
+        # Whole gradients wait in this queue, which by default has room for many layers'. Now one
+        # layer's are reduced while the next one's are computed.
+        given["self"].module.suggested_RS_queue_capacity = 0
+
+
+_SHARED_RNG = "It gives all TP ranks one RNG state, and so the same dropout masks."
+
+
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.sync_rng_states_across_tp_group",
+    reason=_SHARED_RNG,
+    until="0.21",
+)
+@PATCHES.wrap(
+    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.sync_rng_states_across_tp_group",
+    reason=_SHARED_RNG,
+    since="0.21",
+)
+def keep_rng_states(original: Call, self: Any) -> None:
+    """Dropout stays that of DDP."""
+
+
+def _configure(ddp_config: Any) -> None:
+    vars(ddp_config).update(zero_flags.STAGE_2)
+    if ddp_config.grad_reduce_in_fp32 and hasattr(ddp_config, "megatron_fsdp_main_grads_dtype"):
+        ddp_config.megatron_fsdp_main_grads_dtype = (
+            ddp_config.megatron_fsdp_main_grads_dtype or torch.float32
+        )
+
+
+@PATCHES.wrap(
+    "torch.distributed.device_mesh.DeviceMesh.from_group",
+    reason='FSDP makes its meshes for "cuda".',
+)
+def mesh_on_this_device(original: Call, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("device_type") == "cuda":
+        kwargs["device_type"] = device.current().name
+    return original(*args, **kwargs)
+
+
+@PATCHES.wrap(
+    f"{_FSDP}.src.megatron_fsdp.param_and_grad_buffer.ParamAndGradBuffer.update_main_grads",
+    reason="Torch's Adam must count a step for an empty shard too, or ranks save unlike states.",
+    when=is_in_use,
+)
+def keep_empty_gradients(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    for name, param in self.optimizer_named_parameters:
+        if param.grad is None and name in self.dist_main_grad:
+            param.grad = self.dist_main_grad[name]
+
+
+@PATCHES.wrap(
+    f"{_DISTRIBUTED}._collect_main_grad_data_for_unscaling",
+    reason="fp16's overflow check takes plain tensors.",
+    when=is_in_use,
+)
+def local_gradients(original: Call, self: Any, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    return gathering.local(original(self, *args, **kwargs))
+
+
+@PATCHES.wrap(
+    "torch.optim.adam.adam",
+    reason="The update is elementwise, so it runs on the local shards, and can be fused.",
+    order=1,
+    when=is_in_use,
+)
+def adam_on_shards(original: Call, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, args, kwargs)
+    for name in ("params", "grads", "exp_avgs", "exp_avg_sqs"):
+        call.arguments[name] = gathering.local(call.arguments[name])
+    original(*call.args, **call.kwargs)
+
+
+@PATCHES.wrap(
+    "megatron.core.optimizer._get_megatron_optimizer_based_on_param_groups",
+    reason="Refuses the optimizers that stage 2 cannot serve, where no arguments name them.",
+)
+def checked(original: Call, *args: Any, **kwargs: Any) -> Any:
+    config = bind(original, args, kwargs).arguments["config"]
+    zero_flags.check_stage_2(vars(config))
+    if not config.use_distributed_optimizer:
+        raise ConfigError("--zero-stage 2 needs use_distributed_optimizer=True in OptimizerConfig")
+    return original(*args, **kwargs)

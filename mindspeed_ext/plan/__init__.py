@@ -1,0 +1,1 @@
+"""What `mindspeed-ext plan` reads, computes and shows. It needs no torch."""

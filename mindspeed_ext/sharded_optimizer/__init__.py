@@ -1,0 +1,1 @@
+"""The parts of the sharded optimizer that need no Megatron."""
