@@ -40,7 +40,7 @@ _forced: str | None = None
 def use_body(name: str | None) -> Iterator[None]:
     """Force the "npu", "cuda" or "portable" backends on any device. None follows the device."""
     global _forced
-    checks.require(name in (*_DEVICES, "portable", None), f"unknown op body {name!r}")
+    checks.require(name in (*_DEVICES, "portable", None), f"unknown op backend {name!r}")
     previous, _forced = _forced, name
     try:
         yield

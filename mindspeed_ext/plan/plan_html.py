@@ -7,7 +7,7 @@ from mindspeed_ext.plan.plan_model import Plan, Row
 
 def render(plan: Plan) -> str:
     environment = Environment(
-        loader=PackageLoader("mindspeed_ext.cli", ""), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("mindspeed_ext.plan", ""), autoescape=True, undefined=StrictUndefined
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     data = {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.ops import flat
+from mindspeed_ext.ops.transfer import upload
 
 
 @torch.no_grad()
@@ -29,7 +30,7 @@ def adamw(
         row = [flat.take(column, run) for column in (params, grads, exp_avgs, exp_avg_sqs)]
         calls[first.device, first.dtype, counts[run[0]]].append(row)
     for (device, _, count), rows in calls.items():
-        _update(list(zip(*rows, strict=True)), torch.full((), count, device=device).float(), hyper)
+        _update(list(zip(*rows, strict=True)), upload(count, device, torch.float32), hyper)
 
 
 def _update(columns: list[tuple[Tensor, ...]], step: Tensor, hyper: dict[str, Any]) -> None:

@@ -94,6 +94,7 @@ def update_world(config: Config) -> None:
         return
     options = world._get_backend(torch.device("npu")).options
     before, wanted = options.hccl_config, config.hccl(WORLD)
+    before.pop("hccl_job_id", None)  # torch_npu makes it anew, and would misread a small one
     options.hccl_config = before | wanted
     if late := [key for key in wanted if before.get(key) != wanted[key] and key != keys.LABEL]:
         say_once(
