@@ -11,7 +11,7 @@ from rich.progress import Progress
 from mindspeed_ext import device
 from mindspeed_ext.demo import core_loop, corpus, job, megatron_loop
 from mindspeed_ext.local_ranks import RankError, two_ranks_if_possible
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 
 def main(argv: list[str]) -> int:
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
         f"device {here}, {ranks} ranks, EP={ranks}, megatron-core {release.version()}"
     )
     train = megatron_loop.train
-    if not (release.at_least("0.21") and release.has_training()):
+    if not (release.has(changes.RUN_CONFIG) and release.has_training()):
         console.print("pretrain_gpt.py needs megatron-core 0.21; using megatron.core's schedule")
         train = core_loop.train
 

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.sharded_optimizer import offload, zero, zero_checkpoints, zero_flags
 from mindspeed_ext.patching import PatchManager
 
@@ -40,7 +41,9 @@ class ShardedOptimizer(Feature):
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         zero.GUARD.register(patch_manager, when=lambda: settings.get().zero_stage > 0)
-        zero.PATCHES.register(patch_manager, since="0.16", when=zero.is_on)
-        zero_checkpoints.PATCHES.register(patch_manager, since="0.16", when=zero.is_in_use)
+        zero.PATCHES.register(patch_manager, since=changes.MEGATRON_FSDP, when=zero.is_on)
+        zero_checkpoints.PATCHES.register(
+            patch_manager, since=changes.MEGATRON_FSDP, when=zero.is_in_use
+        )
         if offload.is_ours():
             offload.PATCHES.register(patch_manager)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from mindspeed_ext.parity import plain
 from mindspeed_ext.parity.job import Job
 from mindspeed_ext.parity.model import accepted
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.context_parallel.batches import packed_indices
 
 
@@ -36,8 +36,7 @@ def loss(
     totals, counts = (losses.float() * counted).sum(1), counted.sum(1)
     whole = _sum_over_sequence(torch.stack([totals, counts]))
     total, count = whole[:, :reported_rows].sum(1).tolist()
-    # Until 0.13, every rank of a sequence gives the count of them all.
-    tokens = counts if release.at_least("0.13") else whole[1]
+    tokens = counts if release.has(changes.LOCAL_TOKEN_COUNTS) else whole[1]
     return totals.sum(), tokens.sum().int(), {"index": index, "loss": total / max(count, 1)}
 
 

@@ -18,7 +18,7 @@ from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.batches import Cut
 from mindspeed_ext.parity import model
 from mindspeed_ext.parity.job import MultimodalJob, Piece, Step
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 _MOST_IMAGES = 2
 
@@ -147,8 +147,7 @@ class MultimodalTrainer(Trainer):
                 ]
             if not self.config.calculate_per_token_loss:
                 return sums.sum() / count, {"lines": lines}
-            # Until 0.13, every rank of a sequence gives the count of them all.
-            count = mask.sum() if release.at_least("0.13") else count
+            count = mask.sum() if release.has(changes.LOCAL_TOKEN_COUNTS) else count
             return sums.sum(), count.int(), {"lines": lines}
 
         return chunk(batch), reduce

@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 
 def accepted(fn: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
@@ -45,7 +45,9 @@ def gpt_chunks(config: Any, transformer_engine: bool = False, /, **arguments: An
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(
             config, transformer_engine, config.normalization, **at_stage
         )
-        if getattr(config, "moe_shared_expert_gate", False) and not release.at_least("0.16"):
+        if getattr(config, "moe_shared_expert_gate", False) and not release.has(
+            changes.SHARED_EXPERT_GATE
+        ):
             _gate_shared_experts(spec)
         ends = {
             "pre_process": first and not stage,

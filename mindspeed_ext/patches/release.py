@@ -42,6 +42,11 @@ def at_least(release: str) -> bool:
     return Version(version()) >= Version(release)
 
 
+def has(change: str) -> bool:
+    """Whether the installed release has `change`, a name from `changes`."""
+    return at_least(change)
+
+
 def has_training() -> bool:
     """Whether Megatron's training loop is present; wheels ship it from 0.19."""
     core_folder()

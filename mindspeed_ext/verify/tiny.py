@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext.parity import Job
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.process_groups import flags as layout_flags
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.utils.flags import flag
@@ -78,7 +78,7 @@ def gpt_job_fields(values: Values) -> Values:
     if "global_aux_loss" in _listed(job["model"].get(_BALANCING)):
         job["concurrent"] = layout.dp
     if any(values[name] for name in PACKING):
-        padded = bool(values["num_experts"]) and release.at_least("0.16")
+        padded = bool(values["num_experts"]) and release.has(changes.ROUTER_PADDING_MASK)
         job |= {"documents": "packed", "padded": padded}
     elif values["reset_attention_mask"]:
         job["documents"] = "masked"

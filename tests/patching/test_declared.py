@@ -1,37 +1,59 @@
 """What holds for all of our patches."""
 
 import ast
+import re
 from collections import defaultdict
-from itertools import pairwise
 from pathlib import Path
 
 from packaging.version import Version
 
 import mindspeed_ext
-from tests.docs.tables import registered
+from mindspeed_ext.patching import Patch
 from tests.ranks import run_ranks
 
-FIRST, LAST = Version("0"), Version("999")
+SOURCES = sorted(Path(mindspeed_ext.__file__).parent.rglob("*.py"))
 
 
 def gaps(patches):
-    """Releases that lie between the ranges of patches with one reason, and so get none of them."""
-    siblings = defaultdict(list)
-    for _, reason, since, until, _ in patches:
-        siblings[reason].append((Version(since or str(FIRST)), Version(until or str(LAST))))
-    found = []
-    for reason, ranges in siblings.items():
-        reached = FIRST
-        for (_, end), (start, _) in pairwise(sorted(ranges)):
-            if start > (reached := max(reached, end)):
-                found.append(f"{reached} to {start}: {reason}")
-    return found
+    """Patches that end where no sibling begins, although one begins later.
+
+    Siblings share a reason or a function. One that spans the gap has another target, and so
+    does not close it.
+    """
+    families = defaultdict(list)
+    for patch in patches:
+        families[patch.reason].append(patch)
+        families[id(patch.fn)].append(patch)
+    found = set()
+    for siblings in families.values():
+        starts = sorted(Version(patch.since) for patch in siblings if patch.since)
+        for patch in siblings:
+            later = [start for start in starts if patch.until and start >= Version(patch.until)]
+            if later and later[0] != Version(patch.until):
+                found.add(f"{patch.target}: {patch.until} to {later[0]}")
+    return sorted(found)
+
+
+def registered_gaps():
+    from mindspeed_ext.megatron_adaptor import patch_manager
+
+    return gaps(patch_manager.patches)
 
 
 def test_no_release_falls_between_two_patches_for_one_fault():
-    planted = [("f", "why", None, "0.17", "old.name"), ("f", "why", "0.19", None, "new.name")]
-    assert gaps(planted) == ["0.17 to 0.19: why"]
-    assert gaps(run_ranks(registered, 1)[0]) == []
+    old = Patch("f", "old.name", abs, "wrap", "why", until="0.17")
+    spanning = Patch("f", "other.name", abs, "wrap", "why")
+    for fn, reason in ((abs, "reworded"), (min, "why")):
+        new = Patch("f", "new.name", fn, "wrap", reason, since="0.19")
+        assert gaps([old, spanning, new]) == ["old.name: 0.17 to 0.19"]
+    assert gaps([old, Patch("f", "new.name", abs, "wrap", "why", since="0.17")]) == []
+    assert run_ranks(registered_gaps, 1) == [[]]
+
+
+def test_code_asks_for_a_change_by_name_and_not_for_a_release():
+    literal = re.compile(r"""\b(at_least|has)\(\s*f?["']|\bVersion\(\s*release\.""")
+    assert literal.search('if release.at_least("0.21"):')
+    assert [str(file) for file in SOURCES if literal.search(file.read_text())] == []
 
 
 def _wrappers(tree):
@@ -79,5 +101,4 @@ def on_one_path(original, *args, **kwargs): return original(*args, **kwargs) or 
 P.wrap("c")(right), P.wrap("d")(on_one_path)
 """
     assert closed(planted) == ["takes_none", "drops_them", "on_one_path"]
-    files = sorted(Path(mindspeed_ext.__file__).parent.rglob("*.py"))
-    assert [f"{file}: {name}" for file in files for name in closed(file.read_text())] == []
+    assert [f"{file}: {name}" for file in SOURCES for name in closed(file.read_text())] == []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindspeed_ext.checkpoints import index, sources
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 MODULE = "megatron.training.checkpointing"
 #: The flags that decide which part of each weight a rank holds.
@@ -22,14 +22,14 @@ def policy() -> Any:
     """The checkpoint flags that Megatron goes by: from 0.21, a section of the run config."""
     from megatron.training import global_vars
 
-    if release.at_least("0.21"):
+    if release.has(changes.RUN_CONFIG):
         return global_vars.get_run_config().checkpoint
     return global_vars.get_args()
 
 
 def is_wanted(name: str) -> bool:
     """`name` is `load_optim`, `load_rng`, `save_optim` or `save_rng`."""
-    if release.at_least("0.21"):
+    if release.has(changes.RUN_CONFIG):
         return bool(getattr(policy(), name))
     return not getattr(policy(), f"no_{name}")
 
@@ -38,7 +38,9 @@ def counters() -> Any:
     """The object on which the training loop keeps its counts of samples."""
     from megatron.training import global_vars
 
-    return global_vars.get_train_state() if release.at_least("0.21") else global_vars.get_args()
+    if release.has(changes.RUN_CONFIG):
+        return global_vars.get_train_state()
+    return global_vars.get_args()
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 from mindspeed_ext.checkpoints import matching, sources
 from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints import (
     formats,
     keys,
@@ -93,7 +93,7 @@ def _call_megatron(load: Load, original: Call) -> None:
     parts = ("save_optim", "save_rng")
     asks_for_all = (
         dict.fromkeys(parts, True)
-        if release.at_least("0.21")
+        if release.has(changes.RUN_CONFIG)
         else {f"no_{part}": False for part in parts}
     )
     load.call.arguments["strict"] = load.is_strict  # or the model would refuse what we allow
@@ -123,7 +123,7 @@ def _pointing_at_source(load: Load) -> Iterator[None]:
         "pretrained_checkpoint": None,
         "non_persistent_ckpt_type": None,
     }
-    if release.at_least("0.21"):
+    if release.has(changes.RUN_CONFIG):
         given.update(choice, load_dir=str(source.root), load_optim=load.loads_optimizer)
         if source.pretrained:  # which it treats specially in multimodal models
             given.update(load_dir=None, pretrained_checkpoint=str(source.root))
@@ -164,7 +164,7 @@ _KNOWN = "torch_dist", "torch", "fsdp_dtensor", "torch_dcp"
 @PATCHES.wrap(
     f"{MODULE}.read_metadata",
     reason="It goes by the tracker even where `--ckpt-step` or the top tracker overrules it.",
-    until="0.21",
+    until=changes.RUN_CONFIG,
     when=_is_inside(*_KNOWN),
 )
 def read_chosen_iteration(original: Call, *args: Any, **kwargs: Any) -> tuple[int, bool]:
@@ -175,7 +175,7 @@ def read_chosen_iteration(original: Call, *args: Any, **kwargs: Any) -> tuple[in
 @PATCHES.wrap(
     f"{MODULE}._resolve_load_iteration",
     reason="It prefers `latest_train_state.pt` to the tracker that users edit.",
-    since="0.21",
+    since=changes.RUN_CONFIG,
     when=_is_inside(*_KNOWN),
 )
 def resolve_chosen_iteration(original: Call, *args: Any, **kwargs: Any) -> tuple[int, bool, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -21,7 +21,7 @@ def make_default(args: Namespace) -> None:
     """megatron-core 0.12's own default is fully reshardable."""
     if not args.dist_ckpt_optim_dp_reshardable:
         suitable = args.ckpt_format == "torch_dist" and args.non_persistent_ckpt_type != "local"
-        if suitable and args.optimizer == "adam" and release.at_least("0.14"):
+        if suitable and args.optimizer == "adam" and release.has(changes.OPTIMIZER_FORMATS):
             args.dist_ckpt_optim_fully_reshardable = True
     check(args)
 
@@ -29,7 +29,7 @@ def make_default(args: Namespace) -> None:
 def check(args: Namespace) -> None:
     if not args.dist_ckpt_optim_dp_reshardable:
         return
-    if not release.at_least("0.14"):
+    if not release.has(changes.OPTIMIZER_FORMATS):
         raise ConfigError(
             f"--dist-ckpt-optim-dp-reshardable: megatron-core {release.version()} lacks the format"
         )
@@ -59,7 +59,7 @@ def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_OPTIMIZER}.sharded_param_state_fully_reshardable",
     reason="It cuts unpadded state at padded offsets, which corrupts all but the first bucket.",
-    since="0.14",
+    since=changes.OPTIMIZER_FORMATS,
     until="0.21",
 )
 def at_unpadded_offsets(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

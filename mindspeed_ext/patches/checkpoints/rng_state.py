@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspeed_ext.checkpoints import replacing, replica_rng
 from mindspeed_ext.checkpoints.sources import Kind
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints.context import SPLITS, Load
 from mindspeed_ext.utils.collectives import failing_together
 from mindspeed_ext.utils.log import say
@@ -46,7 +46,7 @@ def save_own(folder: Path, form: str) -> None:
     import torch
 
     file = _own_file(folder)
-    if file and not (release.at_least("0.21") and form == "torch_dist"):
+    if file and not (release.has(changes.REPLICA_RNG_STATE) and form == "torch_dist"):
         states = current()
         if all(map(torch.is_tensor, states["rng_tracker_states"].values())):  # not in CUDA graphs
             replica_rng.write(Path(replacing.redirect(file)), states)

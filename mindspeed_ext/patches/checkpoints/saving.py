@@ -16,7 +16,7 @@ from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import checkpoints as sub_models
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints import rng_state
 from mindspeed_ext.patches.checkpoints.context import MODULE, is_wanted, policy
 from mindspeed_ext.patches.dist_train import colocated
@@ -152,9 +152,9 @@ def _try_writing(flag: str, folder: Path) -> None:
 def check_async(args: Namespace) -> None:
     """Megatron would fail on an import, after it has set up the job."""
     flag = vars(args).get
-    if not (flag("async_save") and release.at_least("0.17")):
+    if not (flag("async_save") and release.has(changes.NVRX_ASYNC_SAVE)):
         return
-    has_own = not release.at_least("0.21")
+    has_own = not release.has(changes.NVRX_ASYNC_SAVE_ONLY)
     if has_own and (flag("async_strategy") == "mcore" or not flag("use_persistent_ckpt_worker")):
         return
     if not importlib.util.find_spec("nvidia_resiliency_ext"):

@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import state
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.checkpoints.context import MODULE
 from mindspeed_ext.patching import PatchSet
 
@@ -45,7 +46,13 @@ def _writing_tracker(path: Path) -> Iterator[io.StringIO]:
     _commit(path, text.encode(), folder)
 
 
-@PATCHES.wrap(f"{MODULE}.open_file", reason=_IN_PLACE, since="0.13", until="0.19", aliases=False)
+@PATCHES.wrap(
+    f"{MODULE}.open_file",
+    reason=_IN_PLACE,
+    since=changes.OPEN_FILE,
+    until=changes.MAYBE_MSC,
+    aliases=False,
+)
 def open_file(
     original: Callable[..., Any], path: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> Any:
@@ -54,7 +61,7 @@ def open_file(
     return original(path, mode, *args, **kwargs)
 
 
-@PATCHES.replace(f"{MODULE}.open", reason=_IN_PLACE, until="0.13", create=True)
+@PATCHES.replace(f"{MODULE}.open", reason=_IN_PLACE, until=changes.OPEN_FILE, create=True)
 def open_builtin(*args: Any, **kwargs: Any) -> Any:
     return open_file(builtins.open, *args, **kwargs)
 
@@ -84,5 +91,7 @@ class _Shutil:
         return _commit(Path(target), Path(source).read_bytes(), folder)
 
 
-PATCHES.replace(f"{MODULE}.maybe_msc", reason=_IN_PLACE, since="0.19", aliases=False)(_Storage())
+PATCHES.replace(f"{MODULE}.maybe_msc", reason=_IN_PLACE, since=changes.MAYBE_MSC, aliases=False)(
+    _Storage()
+)
 PATCHES.replace(f"{MODULE}.shutil", reason=_IN_PLACE, since="0.21", aliases=False)(_Shutil())

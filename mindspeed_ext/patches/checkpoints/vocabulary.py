@@ -7,6 +7,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import index
 from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.checkpoints import locating
 from mindspeed_ext.patching import PatchSet
 from mindspeed_ext.utils.log import say_once
@@ -16,12 +17,14 @@ _REASON = "Padding rows take part in the softmax, so another number of them chan
 
 
 @PATCHES.wrap(
-    "megatron.training.tokenizer.tokenizer._vocab_size_with_padding", reason=_REASON, until="0.17"
+    "megatron.training.tokenizer.tokenizer._vocab_size_with_padding",
+    reason=_REASON,
+    until=changes.CORE_TOKENIZERS,
 )
 @PATCHES.wrap(
     "megatron.core.tokenizers.utils.build_tokenizer.vocab_size_with_padding",
     reason=_REASON,
-    since="0.17",
+    since=changes.CORE_TOKENIZERS,
 )
 def as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
     padded, saved = original(tokens, *args, **kwargs), _saved_rows()

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspeed_ext.checkpoints import matching
 from mindspeed_ext.checkpoints.matching import Mismatch
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints import formats, keys
 from mindspeed_ext.patches.checkpoints.context import Load
 from mindspeed_ext.patches.megatron_fixes import residuals
@@ -16,12 +16,11 @@ from mindspeed_ext.utils.collectives import collective_error, from_all_ranks
 from mindspeed_ext.utils.log import say
 
 _VOCABULARY = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+_HAS_GAMMA = release.has(changes.ZERO_CENTERED_GAMMA)
 _MEANING = {
     "--num-attention-heads": "num_attention_heads",
     "--rotary-interleaved": "rotary_interleaved",
-    "--apply-layernorm-1p": (
-        "layernorm_zero_centered_gamma" if release.at_least("0.16") else "apply_layernorm_1p"
-    ),
+    "--apply-layernorm-1p": "layernorm_zero_centered_gamma" if _HAS_GAMMA else "apply_layernorm_1p",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext import ops
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patching import PatchSet
 
@@ -31,8 +32,8 @@ if not usable("triton"):
     )(_skip)
     _NO_BUILD = "Recomputing a norm or an activation would first build a C++ extension."
     for _module, _since, _until in (
-        ("tensor_parallel.random", "0.17", "0.21"),
-        ("activation_policy.recompute.checkpointing", "0.21", None),
+        ("tensor_parallel.random", "0.17", changes.ACTIVATION_POLICY),
+        ("activation_policy.recompute.checkpointing", changes.ACTIVATION_POLICY, None),
     ):
         PATCHES.replace(
             f"megatron.core.{_module}._get_share_storage",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -37,10 +38,14 @@ _REASON = "Torch norms refuse sequence parallelism and a zero-centred gain."
 
 
 @PATCHES.wrap(
-    "megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", reason=_REASON, until="0.21"
+    "megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__",
+    reason=_REASON,
+    until=changes.CORE_OPS,
 )
 @PATCHES.wrap(
-    "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__", reason=_REASON, since="0.21"
+    "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__",
+    reason=_REASON,
+    since=changes.CORE_OPS,
 )
 def build_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments

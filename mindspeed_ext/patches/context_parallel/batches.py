@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mindspeed_ext.context_parallel.documents import Documents, positions
 from mindspeed_ext.ops.transfer import upload
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patches.context_parallel.limits import is_ours
 from mindspeed_ext.patches.fused_ops.packing import on_host
@@ -53,12 +54,12 @@ if not usable("transformer_engine"):
     PATCHES.wrap(
         "megatron.core.utils.get_thd_batch_on_this_cp_rank",
         reason=_REASON,
-        since="0.16",
-        until="0.18",
+        since=changes.PACKED_BATCHES,
+        until=changes.UNIFIED_CP_BATCH,
     )(_cut_packed)
-    PATCHES.replace("megatron.core.utils.tex", reason=_REASON, since="0.18", aliases=False)(
-        _INDICES
-    )
+    PATCHES.replace(
+        "megatron.core.utils.tex", reason=_REASON, since=changes.UNIFIED_CP_BATCH, aliases=False
+    )(_INDICES)
 
 
 @PATCHES.wrap(

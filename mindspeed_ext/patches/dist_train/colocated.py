@@ -8,7 +8,7 @@ from typing import Any
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -81,7 +81,7 @@ def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _run_config() -> tuple[Any, Any] | None:
     """From 0.21: the config in use, and the one that the arguments alone would give."""
-    if not release.at_least("0.21"):
+    if not release.has(changes.RUN_CONFIG):
         return None
     from megatron.training import argument_utils, global_vars
 

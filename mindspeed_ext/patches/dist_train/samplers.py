@@ -9,6 +9,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.dist_train import samples, state
 from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say_once
@@ -25,7 +26,7 @@ _ROUTER_SETTINGS = ("moe_z_loss_coeff", "moe_expert_capacity_factor")
 @PATCHES.wrap(
     "megatron.training.datasets.data_samplers.MegatronPretrainingRandomSampler.__init__",
     reason="Its order depends on the DP size, which would part samples from their images.",
-    since="0.16",
+    since=changes.TRAINING_SAMPLERS,
 )
 def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
@@ -35,7 +36,7 @@ def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 @PATCHES.wrap(
     f"{_TRAINING}.build_pretraining_data_loader",
     reason="The same, for the sampler that this release keeps in `megatron.legacy`.",
-    until="0.16",
+    until=changes.TRAINING_SAMPLERS,
     aliases=False,
 )
 def one_order_in_legacy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

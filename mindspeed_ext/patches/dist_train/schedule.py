@@ -8,7 +8,7 @@ import torch
 
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.dist_train.optimizer import check_shared
 from mindspeed_ext.patches.documents.relay import with_bounds
 from mindspeed_ext.patching import PatchSet
@@ -124,7 +124,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _job_tokens(here: state.Session, owner: "_Work") -> torch.Tensor:
     cp, tp = (here.placement.coordinate(owner.name, here.rank, axis) for axis in ("cp", "tp"))
-    if not release.at_least("0.13"):  # there, each CP rank reports its whole replica's count
+    if not release.has(changes.LOCAL_TOKEN_COUNTS):
         tp += cp
     total = owner.tokens * (owner.has_loss and tp == 0)
     torch.distributed.all_reduce(total, group=here.trained_group)
@@ -198,7 +198,7 @@ class _Work:
             collect_non_loss_data=self.collect,
             is_first_microbatch=self.starts_anew and microbatch == 0,
             current_microbatch=microbatch,
-            **(newer if release.at_least("0.14") else {}),
+            **(newer if release.has(changes.FORWARD_STEP_ARGUMENTS) else {}),
         )
         here.inputs = {}
         self.tokens += tokens
@@ -216,7 +216,7 @@ class _Work:
     def finalize(self, tokens: torch.Tensor | None, **options: Any) -> None:
         """`tokens` are the job's. One replica reports them, as Megatron sums over replicas."""
         if tokens is not None:
-            axes = ("dp", "cp") if release.at_least("0.13") else ("dp",)
+            axes = ("dp", "cp") if release.has(changes.LOCAL_TOKEN_COUNTS) else ("dp",)
             where = (self.here.placement.coordinate(self.name, self.here.rank, a) for a in axes)
             tokens = tokens * (not any(where))
         if self.config.finalize_model_grads_func is not None:

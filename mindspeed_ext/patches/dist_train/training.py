@@ -7,6 +7,7 @@ from typing import Any
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.dist_train import colocated
 from mindspeed_ext.patches.dist_train.optimizer import total
 from mindspeed_ext.patching import PatchSet, bind
@@ -20,7 +21,7 @@ _TRAINING = "megatron.training.training"
 @PATCHES.wrap(
     "megatron.training.config.container.PretrainConfigContainer.get_model_world_size",
     reason="Batch sizes follow from the sub-model's ranks, not from the job's.",
-    since="0.21",
+    since=changes.RUN_CONFIG,
     when=state.is_on,
 )
 def model_world_size(original: Callable[..., Any], self: Any) -> int:

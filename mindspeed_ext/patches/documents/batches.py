@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext import settings
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -37,7 +37,9 @@ def resets_mask() -> bool:
 def loses_packing() -> bool:
     """Whether Megatron's script gives some layers no `PackedSeqParams`."""
     flag = vars(settings.get()).get
-    middle_stages = (flag("pipeline_model_parallel_size") or 1) > 1 and not release.at_least("0.17")
+    middle_stages = (flag("pipeline_model_parallel_size") or 1) > 1 and not release.has(
+        changes.PACKED_MIDDLE_STAGES
+    )
     return is_packed() and bool(middle_stages or flag("overlap_moe_expert_parallel_comm"))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.context_parallel.limits import is_ours
 from mindspeed_ext.patches.documents import batches, relay
 from mindspeed_ext.patches.fused_ops.packing import document_bounds, end_to_end, side_by_side
@@ -50,10 +51,15 @@ def _is_decoder(block: Any) -> bool:
     reason=_REASON,
 )
 @PATCHES.wrap(
-    f"{_CORE}.ssm.mamba_block.MambaStack.forward", reason=_REASON, since="0.16", until="0.18"
+    f"{_CORE}.ssm.mamba_block.MambaStack.forward",
+    reason=_REASON,
+    since="0.16",
+    until=changes.HYBRID_STACK,
 )
 @PATCHES.wrap(
-    f"{_CORE}.models.hybrid.hybrid_block.HybridStack.forward", reason=_REASON, since="0.18"
+    f"{_CORE}.models.hybrid.hybrid_block.HybridStack.forward",
+    reason=_REASON,
+    since=changes.HYBRID_STACK,
 )
 @PATCHES.wrap(
     f"{_CORE}.models.gpt.gpt_model.GPTModel.build_schedule_plan", reason=_REASON, since="0.14"

@@ -9,6 +9,7 @@ import torch
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.ops.transfer import upload
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.documents import batches, relay
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -19,14 +20,14 @@ _GPT = "megatron.core.models.gpt.gpt_model.GPTModel"
 @PATCHES.wrap(
     f"{_GPT}.forward",
     reason="The script gives middle pipeline stages no `PackedSeqParams`.",
-    since="0.16",
-    until="0.17",
+    since=changes.PACKED_BATCHES,
+    until=changes.PACKED_MIDDLE_STAGES,
     when=batches.loses_packing,
 )
 @PATCHES.wrap(
     f"{_GPT}.build_schedule_plan",
     reason="The script gives the plan no `PackedSeqParams`.",
-    since="0.16",
+    since=changes.PACKED_BATCHES,
     when=batches.loses_packing,
 )
 def with_packing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -45,8 +46,8 @@ def with_packing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 @PATCHES.wrap(
     "megatron.training.utils.get_batch_on_this_tp_rank",
     reason="The first TP rank broadcasts `max_seqlen`, which the others do not receive.",
-    since="0.16",
-    until="0.17",
+    since=changes.PACKED_BATCHES,
+    until=changes.PACKED_MIDDLE_STAGES,
     when=lambda: batches.is_packed() and not getattr(settings.get(), "hybrid_context_parallel", 0),
 )
 def own_max_seqlen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,10 +11,10 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.moe.experts import SequentialMLP
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.process_groups import state
 
-if release.at_least("0.21"):
+if release.has(changes.CORE_OPS):
     from megatron.core.ops.norm import torch_norm
 else:
     from megatron.core.transformer import torch_norm

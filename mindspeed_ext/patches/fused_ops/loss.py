@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_ext import ops
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -16,13 +17,13 @@ _REASON = "Stock keeps an fp32 copy of the logits and makes three collective cal
     "megatron.core.tensor_parallel.cross_entropy.vocab_parallel_cross_entropy",
     "megatron.core.fusions.fused_cross_entropy.fused_vocab_parallel_cross_entropy",
     reason=_REASON,
-    until="0.21",
+    until=changes.CORE_OPS,
 )
 @PATCHES.wrap(
     "megatron.core.ops.loss.cross_entropy.vocab_parallel_cross_entropy",
     "megatron.core.ops.loss.fused_cross_entropy.fused_vocab_parallel_cross_entropy",
     reason=_REASON,
-    since="0.21",
+    since=changes.CORE_OPS,
 )
 def cross_entropy(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     from megatron.core.parallel_state import get_tensor_model_parallel_group

@@ -11,7 +11,7 @@ from torch import Tensor
 from mindspeed_ext import ops
 from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.transfer import upload
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.fused_ops.packing import on_host
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -74,7 +74,7 @@ def apply_packed(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     bounds, longest, size = on_host(cu_seqlens), given.pop("max_seqlen", None), group.size()
     # Frequencies are by position in a sequence or, from 0.16, one for each token of the pack.
     offsets = len(freqs) == bounds[-1] if longest is None else len(freqs) > longest
-    offsets = offsets and release.at_least("0.16")
+    offsets = offsets and release.has(changes.PACKED_ROPE_OFFSETS)
     lengths = [end - start for start, end in pairwise(bounds)]
     cuts = bounds[-1] <= len(x) * size and (size == 1 or not any(n % (2 * size) for n in lengths))
     covered = (bounds[-1] if offsets else max(lengths)) <= len(freqs)

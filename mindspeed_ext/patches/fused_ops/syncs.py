@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mindspeed_ext import device
 from mindspeed_ext.ops.transfer import upload
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -86,7 +87,10 @@ def _largest(original: Callable[..., Any], *args: Any, **kwargs: Any) -> float |
     return None if largest == -1 else largest
 
 
-for _module, _range in (("utils", {"until": "0.18"}), ("utils.common_utils", {"since": "0.18"})):
+for _module, _range in (
+    ("utils", {"until": changes.TRAINING_UTILS_PACKAGE}),
+    ("utils.common_utils", {"since": changes.TRAINING_UTILS_PACKAGE}),
+):
     for _name, _wrapper in (("logical_and", _all_succeeded), ("reduce_max_stat", _largest)):
         PATCHES.wrap(
             f"megatron.training.{_module}.{_name}_across_model_parallel_group",

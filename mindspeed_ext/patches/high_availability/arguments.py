@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.high_availability import flags
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patches.sharded_optimizer import offload
 
@@ -20,7 +20,7 @@ def prepare(args: Namespace) -> None:
     if not args.use_distributed_optimizer:  # every DP rank holds all of the state
         return
     own_groups = args.num_experts and (layout.ep > 1 or layout.etp != layout.tp)
-    if own_groups and not release.at_least("0.13"):
+    if own_groups and not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):
         raise ConfigError(
             f"{flags.FLAG} with --use-distributed-optimizer and EP, or an expert TP unlike TP, "
             f"needs megatron-core 0.16: {release.version()} cannot replicate the experts' state."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 __all__ = [
     "ttp_get_dp_cp_ranks",
@@ -43,13 +43,13 @@ def ttp_get_dp_cp_replica_group_gloo() -> Any:
 
 def ttp_get_dp_ep_replica_group() -> Any:
     """The same part of the expert DP group."""
-    if not release.at_least("0.13"):  # which keeps experts, at EP 1, with the dense layers
+    if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):  # experts stay with the dense layers
         return ttp_get_dp_cp_replica_group()
     return _megatron().get_expert_data_parallel_group(partial_expert_data_parallel=True)
 
 
 def ttp_get_dp_ep_replica_group_gloo() -> Any:
-    if not release.at_least("0.13"):
+    if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):
         return ttp_get_dp_cp_replica_group_gloo()
     return _megatron().get_expert_data_parallel_group_gloo(partial_expert_data_parallel=True)
 

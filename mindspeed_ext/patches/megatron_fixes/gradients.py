@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -19,7 +19,7 @@ def whole_router_losses(original: Callable[..., Any], *args: Any, **kwargs: Any)
 
     config, result = bind(original, args, kwargs).arguments["config"], original(*args, **kwargs)
     per_token, parts = getattr(config, "calculate_per_token_loss", False), 1
-    if per_token or not release.at_least("0.13"):
+    if per_token or not release.has(changes.LOCAL_TOKEN_COUNTS):
         parts *= config.context_parallel_size
     if per_token and config.sequence_parallel:
         parts *= config.tensor_model_parallel_size

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -17,7 +18,7 @@ def _instances(optimizer: Any) -> int:
 @PATCHES.wrap(
     f"{_OPTIMIZER}.get_main_grads_for_grad_norm",
     reason="With N optimizer instances, the gradient norm is too large by the root of N.",
-    until="0.13",
+    until=changes.INSTANCE_GRAD_STATS,
 )
 def first_instance_only(
     original: Callable[..., list[Any]], self: Any, *args: Any, **kwargs: Any
@@ -30,7 +31,7 @@ def first_instance_only(
 @PATCHES.wrap(
     f"{_OPTIMIZER}.count_zeros",
     reason="With N optimizer instances, each zero gradient is counted N times.",
-    until="0.13",
+    until=changes.INSTANCE_GRAD_STATS,
 )
 def count_zeros_once(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     return original(self, *args, **kwargs) // _instances(self)

@@ -11,7 +11,7 @@ import torch
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -66,7 +66,7 @@ def with_position_flags(
 @PATCHES.wrap(
     "megatron.training.argument_utils.gpt_config_from_args",
     reason="It drops `--rope-scaling-factor`.",
-    since="0.19",
+    since=changes.MODEL_CONFIGS,
     until="0.21",
 )
 def with_rope_scaling_factor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -79,12 +79,14 @@ _DROPPED = "It drops `--openai-gelu`, and fails on `--init-method-xavier-uniform
 
 
 @PATCHES.wrap(
-    "megatron.training.arguments.core_transformer_config_from_args", reason=_DROPPED, until="0.18"
+    "megatron.training.arguments.core_transformer_config_from_args",
+    reason=_DROPPED,
+    until=changes.CONFIG_IN_ARGUMENT_UTILS,
 )
 @PATCHES.wrap(
     "megatron.training.argument_utils.core_transformer_config_from_args",
     reason=_DROPPED,
-    since="0.18",
+    since=changes.CONFIG_IN_ARGUMENT_UTILS,
 )
 def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.utils import openai_gelu
@@ -110,7 +112,7 @@ def keep_options_in_effect(
     clamps = getattr(config, "activation_func_clamp_value", None) is not None
     is_variant = clamps or vars(config).get("glu_linear_offset")
     if is_variant:
-        config.moe_shared_expert_overlap &= release.at_least("0.21")
+        config.moe_shared_expert_overlap &= release.has(changes.OVERLAPPED_GLU_VARIANTS)
     if is_variant or (
         config.num_moe_experts and config.add_bias_linear and config.gated_linear_unit
     ):

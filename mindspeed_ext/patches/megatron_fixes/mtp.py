@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.megatron_fixes.recompute import given_padding
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -35,20 +35,22 @@ def _shift(tensor: Tensor, given: dict[str, Any]) -> Tensor:
     """Each token's successor in its document."""
     from megatron.core.transformer.multi_token_prediction import roll_tensor
 
-    if not release.at_least("0.16"):
+    if not release.has(changes.PACKED_MTP):
         return roll_tensor(tensor)[0]
     group = given.get("cp_group") or _context_group()
     return roll_tensor(tensor, cp_group=group, packed_seq_params=given["packed_seq_params"])[0]
 
 
-@PATCHES.wrap(f"{_MTP}.MultiTokenPredictionBlock.forward", reason=_COUNTS, until="0.14")
+@PATCHES.wrap(
+    f"{_MTP}.MultiTokenPredictionBlock.forward", reason=_COUNTS, until=changes.MTP_LOSS_IN_MODEL
+)
 @PATCHES.wrap(
     "megatron.core.models.gpt.gpt_model.GPTModel._postprocess",
     reason=_COUNTS,
-    since="0.14",
-    until="0.17",
+    since=changes.MTP_LOSS_IN_MODEL,
+    until=changes.PROCESS_MTP_LOSS,
 )
-@PATCHES.wrap(f"{_MTP}.process_mtp_loss", reason=_COUNTS, since="0.17")
+@PATCHES.wrap(f"{_MTP}.process_mtp_loss", reason=_COUNTS, since=changes.PROCESS_MTP_LOSS)
 def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Megatron rolls the loss mask once a depth, and gets our weights and divisor for it."""
     call = bind(original, args, kwargs)
@@ -70,13 +72,13 @@ def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if group.size() > 1:
         torch.distributed.all_reduce(counts, group=group)
     totals = counts.sum((1, 2)).clamp(min=1)
-    # From 0.17 the per-token loss is multiplied by this mask's sum over the divisor.
+    # `process_mtp_loss` multiplies the per-token loss by this mask's sum over the divisor.
     previous = given["loss_mask"] = (totals[0] / (group.size() * mask.numel())).expand_as(mask)
     for depth in range(1, len(masks)):
         weights, divisor = masks[depth] * group.size(), totals[depth]
         if config.calculate_per_token_loss:
             weights, divisor = weights * (counts[0] / counts[depth].clamp(min=1)), totals[0]
-            if not release.at_least("0.17"):
+            if not release.has(changes.PROCESS_MTP_LOSS):
                 weights, divisor = weights / group.size(), divisor / group.size()
         vars(previous)["rolled"] = weights, divisor
         previous = weights
@@ -86,12 +88,12 @@ def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def _needs_weights(config: Any, given: dict[str, Any]) -> bool:
     if not config.mtp_num_layers or not getattr(given.get("self"), "post_process", True):
         return False
-    if release.at_least("0.21"):  # right but for the per-token weights, which it may do without
+    if release.has(changes.MTP_GLOBAL_COUNTS):  # only its per-token weights are off
         plain = given["mtp_input_mask"] is None and config.attention_cp_layout == "zigzag"
         weighs = config.calculate_per_token_loss and not config.mtp_normalize_loss_by_main_tokens
         if not (plain and weighs) or config.dynamic_context_parallel:
             return False
-    derives_labels = release.at_least("0.19") and given["input_ids"] is not None
+    derives_labels = release.has(changes.MTP_DERIVES_LABELS) and given["input_ids"] is not None
     return given["labels"] is not None or derives_labels
 
 
@@ -121,7 +123,7 @@ def roll_across_ranks(original: Callable[..., Any], tensor: Any, *args: Any, **k
 @PATCHES.wrap(
     f"{_MTP}.roll_tensor",
     reason="It finds packed documents by their lengths without their padding.",
-    since="0.16",
+    since=changes.PACKED_MTP,
     until="0.21",
 )
 def roll_padded_documents(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +138,7 @@ def roll_padded_documents(original: Callable[..., Any], *args: Any, **kwargs: An
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionLayer._get_embeddings",
     reason="It rolls one rank's part of the padding mask, and takes its end for a real token.",
-    since="0.18",
+    since=changes.MTP_PADDING_MASK,
     until="0.21",
 )
 def roll_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +163,11 @@ def _shift_padding(layer: Any, padding: Tensor, packing: Any) -> Tensor:
     return parts[tp.rank() % len(parts)] == 0
 
 
-_UNTOLD: dict[str, Any] = {"reason": "Its routers count padding.", "since": "0.16", "until": "0.18"}
+_UNTOLD: dict[str, Any] = {
+    "reason": "Its routers count padding.",
+    "since": changes.ROUTER_PADDING_MASK,
+    "until": changes.MTP_PADDING_MASK,
+}
 
 
 @PATCHES.wrap("megatron.core.models.gpt.gpt_model.GPTModel._preprocess", order=1, **_UNTOLD)
@@ -176,7 +182,9 @@ def take_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs:
     if (padding := _padding.get()) is None:
         return original(layer, *args, **kwargs)
     _padding.set(padding := _shift_padding(layer, padding, kwargs.get("packed_seq_params")))
-    inner = layer.mtp_model_layer if release.at_least("0.17") else layer.transformer_layer
+    inner = (
+        layer.mtp_model_layer if release.has(changes.MTP_MODEL_LAYER) else layer.transformer_layer
+    )
     stock = layer._proj_and_transformer_layer
 
     def with_padding(*args: Any, **kwargs: Any) -> Any:
@@ -194,7 +202,7 @@ def take_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs:
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionLayer._checkpointed_forward",
     reason="It is given a padding mask, and takes none.",
-    since="0.18",
+    since=changes.MTP_PADDING_MASK,
     until="0.19",
 )
 def recompute_padded(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

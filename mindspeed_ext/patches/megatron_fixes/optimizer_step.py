@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -13,7 +14,7 @@ _TWICE = "With expert parallelism, each of the two optimizers gathers the parame
 _to_gather: ContextVar[dict[Any, Callable[..., None]] | None] = ContextVar("gather", default=None)
 
 
-@PATCHES.wrap(f"{_CHAINED}.step_with_ready_grads", reason=_TWICE, until="0.18")
+@PATCHES.wrap(f"{_CHAINED}.step_with_ready_grads", reason=_TWICE, until=changes.SINGLE_PARAM_SYNC)
 def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwargs: Any) -> bool:
     if len(optimizer.chained_optimizers) < 2:
         return original(optimizer, *args, **kwargs)
@@ -31,7 +32,7 @@ def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwa
 @PATCHES.wrap(
     "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.start_param_sync",
     reason=_TWICE,
-    until="0.18",
+    until=changes.SINGLE_PARAM_SYNC,
 )
 def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs: Any) -> None:
     chunks = _to_gather.get()

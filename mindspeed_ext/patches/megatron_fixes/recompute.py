@@ -8,6 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
@@ -26,11 +27,11 @@ def _learns(module: torch.nn.Module) -> bool:
     return any(p.requires_grad for p in weights) or getattr(module, "enable_expert_bias", False)
 
 
-@PATCHES.wrap(f"{_RANDOM}.checkpoint", reason=_FROZEN, until="0.21")
+@PATCHES.wrap(f"{_RANDOM}.checkpoint", reason=_FROZEN, until=changes.ACTIVATION_POLICY)
 @PATCHES.wrap(
     "megatron.core.activation_policy.recompute.checkpointing.checkpoint",
     reason=_FROZEN,
-    since="0.21",
+    since=changes.ACTIVATION_POLICY,
 )
 def checkpoint_after_frozen_layers(
     original: Callable[..., Any],
@@ -58,7 +59,9 @@ def checkpoint_after_frozen_layers(
     return outputs
 
 
-@PATCHES.wrap(f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until="0.21")
+@PATCHES.wrap(
+    f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until=changes.ACTIVATION_POLICY
+)
 def keep_output_after_frozen_layers(
     original: Callable[..., Any],
     checkpoint: Any,
@@ -75,7 +78,7 @@ def keep_output_after_frozen_layers(
 @PATCHES.wrap(
     f"{_RANDOM}.checkpoint",
     reason="Multi-token prediction hands it `PackedSeqParams`, which autograd cannot save.",
-    since="0.16",
+    since=changes.PACKED_MTP,
     until="0.19",
 )
 def checkpoint_tensors_only(
@@ -97,7 +100,7 @@ def checkpoint_tensors_only(
 @PATCHES.wrap(
     "megatron.core.transformer.transformer_block.TransformerBlock._checkpointed_forward",
     reason="With `--recompute-method block`, the other layers' routers count padding.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
     until="0.18",
 )
 def pass_padding_on(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -38,7 +39,7 @@ def keep_buffer_precision(
 @PATCHES.wrap(
     f"{_ROUTER}.get_aux_loss_coeff",
     reason="The global loss is divided by DP twice, and a per-token sequence loss by the batch.",
-    since="0.16",
+    since=changes.GLOBAL_AUX_LOSS,
 )
 def whole_coefficient(
     original: Callable[..., float], router: Any, aux_loss_type: str, *args: Any, **kwargs: Any
@@ -55,7 +56,7 @@ def whole_coefficient(
 @PATCHES.wrap(
     f"{_ROUTER}._apply_seq_aux_loss",
     reason="The per-token sequence loss counts the tokens of one sequence only.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
     until="0.19",
 )
 def count_sequences(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ def count_sequences(original: Callable[..., Any], router: Any, *args: Any, **kwa
 @PATCHES.wrap(
     f"{_ROUTER}._apply_global_aux_loss",
     reason="It takes all replicas and all earlier microbatches to be as long as this one.",
-    since="0.16",
+    since=changes.GLOBAL_AUX_LOSS,
 )
 def count_global_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
@@ -78,7 +79,7 @@ def count_global_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any)
 @PATCHES.wrap(
     f"{_UTILS}.get_tokens_per_expert_and_token_count",
     reason="With padding, a rank weighs its share of a loss by its own number of real tokens.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
 )
 def even_token_shares(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
@@ -110,7 +111,7 @@ def load_as_fractions(original: Callable[..., Tensor], *args: Any, **kwargs: Any
 @PATCHES.wrap(
     f"{_ROUTER}.apply_z_loss",
     reason="With padding, the z-loss averages the ranks' means, however few tokens each has.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
 )
 def name_z_loss_group(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
     token = _z_loss_group.set(None if router.calculate_per_token_loss else router.tp_cp_group)
@@ -123,7 +124,7 @@ def name_z_loss_group(original: Callable[..., Any], router: Any, *args: Any, **k
 @PATCHES.wrap(
     f"{_UTILS}.z_loss_func",
     reason="With padding, the z-loss averages the ranks' means, however few tokens each has.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
 )
 def weigh_z_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     loss, group = original(*args, **kwargs), _z_loss_group.get()
@@ -138,7 +139,7 @@ def weigh_z_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
 @PATCHES.wrap(
     f"{_ROUTER}._apply_expert_bias",
     reason="It lays the padding mask along the experts, and not along the tokens.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
     until="0.21",
 )
 def mask_tokens(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -151,7 +152,7 @@ def mask_tokens(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 @PATCHES.wrap(
     "megatron.core.models.gpt.gpt_model.GPTModel._preprocess",
     reason="Only the first pipeline stage cuts the padding mask for sequence parallelism.",
-    since="0.16",
+    since=changes.ROUTER_PADDING_MASK,
 )
 def cut_padding_mask(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     results = list(original(model, *args, **kwargs))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_ext.ops.masks import Band, hidden_mask
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -24,7 +25,11 @@ def build_with(init: Callable[..., None], call: inspect.BoundArguments, **fields
     return config
 
 
-@PATCHES.wrap(f"{ATTENTION}.__init__", reason="It asserts against a sliding window.", until="0.14")
+@PATCHES.wrap(
+    f"{ATTENTION}.__init__",
+    reason="It asserts against a sliding window.",
+    until=changes.LOCAL_SLIDING_WINDOW,
+)
 def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, (module, *args), kwargs)
     config = build_with(original, call, window_size=None)
@@ -35,7 +40,7 @@ def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwarg
 @PATCHES.wrap(
     "megatron.core.fusions.fused_softmax.FusedScaleMaskSoftmax.forward",
     reason="Calls that go to stock attention must keep the window too.",
-    until="0.14",
+    until=changes.LOCAL_SLIDING_WINDOW,
 )
 def mask_window(
     original: Callable[..., Tensor],
@@ -55,7 +60,7 @@ def mask_window(
 @PATCHES.wrap(
     "megatron.core.fusions.fused_softmax.FusedScaleMaskSoftmax.forward_torch_softmax",
     reason="With a window it drops the mask, and attends across documents.",
-    since="0.14",
+    since=changes.LOCAL_SLIDING_WINDOW,
     until="0.21",
 )
 def keep_mask(original: Callable[..., Tensor], softmax: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import Config
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.process_groups import flags, schemes
 from mindspeed_ext.process_groups.groups import GroupInfo
 from mindspeed_ext.process_groups.layout import Layout
@@ -72,6 +72,6 @@ def layout_for(values: dict[str, Any], world_size: int) -> Layout | None:
             if values.get(name) not in (None, schemes.DEFAULTS.get(name, False)):
                 raise ConfigError(f"{flag(name)} does not support {axes[0]}.")
         return None
-    if not release.at_least("0.13"):  # it never splits expert groups into optimizer instances
+    if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):
         values = {**values, "expert_num_distributed_optimizer_instances": 1}
     return flags.layout_from(values, world_size)

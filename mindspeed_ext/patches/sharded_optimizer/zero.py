@@ -8,6 +8,7 @@ import torch
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.sharded_optimizer import gathering, zero_flags
 from mindspeed_ext.patching import PatchSet, bind
 
@@ -51,10 +52,12 @@ _SET_UP = "Sets FSDP up for stage 2, on this device."
 @PATCHES.wrap(
     f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.__init__",
     reason=_SET_UP,
-    until="0.21",
+    until=changes.FSDP_ADAPTER_V1,
 )
 @PATCHES.wrap(
-    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.__init__", reason=_SET_UP, since="0.21"
+    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.__init__",
+    reason=_SET_UP,
+    since=changes.FSDP_ADAPTER_V1,
 )
 def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
     from megatron.core import parallel_state
@@ -84,12 +87,12 @@ _SHARED_RNG = "It gives all TP ranks one RNG state, and so the same dropout mask
 @PATCHES.wrap(
     f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.sync_rng_states_across_tp_group",
     reason=_SHARED_RNG,
-    until="0.21",
+    until=changes.FSDP_ADAPTER_V1,
 )
 @PATCHES.wrap(
     f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.sync_rng_states_across_tp_group",
     reason=_SHARED_RNG,
-    since="0.21",
+    since=changes.FSDP_ADAPTER_V1,
 )
 def keep_rng_states(original: Call, self: Any) -> None:
     """Dropout stays that of DDP."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import changes, release
 
 #: As arguments, and as fields of `DistributedDataParallelConfig`.
 STAGE_2 = {
@@ -45,7 +45,7 @@ _ONLY = {
 
 def check_stage_2(values: Mapping[str, Any]) -> None:
     """`values` holds arguments, or the fields of Megatron's configs, which have the same names."""
-    if not release.at_least("0.16"):
+    if not release.has(changes.MEGATRON_FSDP):
         raise ConfigError(
             f"--zero-stage 2 needs megatron-core 0.16 or later, for Megatron-FSDP; this is "
             f"{release.version()}. --zero-stage 1 works here."
@@ -62,11 +62,10 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
         for kind in ("tensor_model", "expert_tensor", "expert_model")
     )
     has_tp = max(tp, etp) > 1
-    if (ep > 1 or etp > tp) and not release.at_least("0.21"):
-        # FSDP scales the gradients of experts that have no replica again with each microbatch.
+    if (ep > 1 or etp > tp) and not release.has(changes.FSDP_EXPERTS):
         refused.append("EP, or expert TP above TP, before megatron-core 0.21")
-    if has_tp and not release.at_least("0.19"):
-        refused.append("TP before megatron-core 0.19")  # FSDP knew only Transformer Engine's split
+    if has_tp and not release.has(changes.FSDP_LOCAL_TP):
+        refused.append("TP before megatron-core 0.19")
     if has_tp and values.get("quick_geglu"):
         refused.append("--quick-geglu under TP")  # checkpoints would mix the gates with the rest
     if refused:
@@ -75,7 +74,7 @@ def check_stage_2(values: Mapping[str, Any]) -> None:
 
 def check_replicas(count: int) -> None:
     """With nothing to shard among, the older FSDP sums microbatches' gradients wrongly."""
-    if count == 1 and not release.at_least("0.19"):
+    if count == 1 and not release.has(changes.FSDP_SINGLE_REPLICA):
         raise ConfigError(
             "--zero-stage 2 needs DP x CP above 1 before megatron-core 0.19; use --zero-stage 1"
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups.layout import Layout
@@ -94,8 +95,13 @@ def _check_tokens(mlp: Any, inputs: tuple[Any, ...]) -> None:
 _TILES = "Stages pass tiles, of [sequence, batch, hidden size / TP]."
 
 
-@PATCHES.wrap(f"{_P2P}._communicate", reason=_TILES, when=_is_2d, until="0.14")
-@PATCHES.wrap(f"{_P2P}.P2PCommunicator._communicate", reason=_TILES, when=_is_2d, since="0.14")
+@PATCHES.wrap(f"{_P2P}._communicate", reason=_TILES, when=_is_2d, until=changes.P2P_COMMUNICATOR)
+@PATCHES.wrap(
+    f"{_P2P}.P2PCommunicator._communicate",
+    reason=_TILES,
+    when=_is_2d,
+    since=changes.P2P_COMMUNICATOR,
+)
 def pass_tiles(original: Call, *args: Any, tensor_shape: Any, **kwargs: Any) -> Any:
     if tensor_shape:
         tensor_shape = (*tensor_shape[:-1], tensor_shape[-1] // _layout().tp)
