@@ -13,6 +13,7 @@ from mindspeed_ext.patches.compatibility import (
     nvidia_flags,
     on_cpu,
     on_npu,
+    private_names,
     without_te,
 )
 from mindspeed_ext.patching import PatchManager
@@ -48,13 +49,7 @@ class Compatibility(Feature):
         here = device.current()
         for patch_set in here.patches:
             patch_set.register(patch_manager)
-        for module in (
-            imports,
-            datasets,
-            kernels,
-            norms,
-            without_te,
-        ):
+        for module in (imports, private_names, datasets, kernels, norms, without_te):
             module.PATCHES.register(patch_manager)
         if here.name == "cpu":
             on_cpu.PATCHES.register(patch_manager)

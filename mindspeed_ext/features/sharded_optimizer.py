@@ -45,5 +45,4 @@ class ShardedOptimizer(Feature):
         zero_checkpoints.PATCHES.register(
             patch_manager, since=changes.MEGATRON_FSDP, when=zero.is_in_use
         )
-        if offload.is_ours():
-            offload.PATCHES.register(patch_manager)
+        offload.PATCHES.register(patch_manager, when=offload.is_ours)

@@ -16,11 +16,14 @@ MODEL_CONFIGS = "0.19"  # `pretrain` builds the model from a config, with no pro
 RUN_CONFIG = "0.21"  # the loop and its checkpoints read a run config, not the arguments
 
 # Layers
+MOE_TRACKER_IN_UTILS = "0.13"  # the tracker of the routers' losses has left `parallel_state`
 LOCAL_SLIDING_WINDOW = "0.14"  # attention without Transformer Engine takes a window
 SHARED_EXPERT_GATE = "0.16"  # the config, not the layer spec, turns the gate on
 GLOBAL_AUX_LOSS = "0.16"  # the router can balance over the global batch
 ROUTER_PADDING_MASK = "0.16"  # the router can leave padding out of its losses
 ZERO_CENTERED_GAMMA = "0.16"  # the new name of the argument `apply_layernorm_1p`
+EXPERT_RANKS = "0.16"  # `parallel_state` keeps the ranks of the EP group
+MOE_LOGGING = "0.18"  # the tracker of the routers' losses is an object, in `moe_logging`
 HYBRID_STACK = "0.18"  # the new name of `MambaStack`
 CORE_OPS = "0.21"  # norms and cross entropy have moved to `megatron.core.ops`
 ACTIVATION_POLICY = "0.21"  # recomputation has moved to `megatron.core.activation_policy`

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from wrapt.importer import register_post_import_hook
 
@@ -34,17 +34,14 @@ class PatchManager:
     def __init__(
         self, library: str, version: str, optional: tuple[str, ...] = (), package: str = ""
     ) -> None:
-        self.library, self.version, self._optional, self._package = (
-            library,
-            version,
-            optional,
-            package,
-        )
+        self.library, self.version = library, version
+        self._optional, self._package = optional, package
         self._by_feature: dict[str, list[Patch]] = {}
         self._feature = "user"
         self._applied: list[Patch] = []
         self._slots: dict[str, Slot] = {}
         self._hooked: set[str] = set()
+        self._present: set[str] = set()  # required names that have been found
 
     @property
     def patches(self) -> list[Patch]:
@@ -78,7 +75,8 @@ class PatchManager:
         """Register a patch for `apply_patches`. Registering it again changes nothing.
 
         target: dotted name of a function, a method or, to replace, any other attribute.
-        mode: "wrap" calls `fn(original, *args, **kwargs)`; "replace" puts `fn` in its place.
+        mode: "wrap" calls `fn(original, *args, **kwargs)`; "replace" puts `fn` in its place;
+            "require" changes nothing, and only checks that the target exists.
         since, until: the library releases it serves, from `since` up to but not including `until`.
         when: asked on every call; while it is false the patch is passed over.
         order: wrappers stack over the replacement, lowest order innermost, then as registered.
@@ -88,8 +86,8 @@ class PatchManager:
         patch = Patch(
             self._feature, target, fn, mode, reason, since, until, when, order, create, aliases
         )
-        if mode not in ("wrap", "replace"):
-            self._fail(patch, f"mode is {mode!r}; it must be 'wrap' or 'replace'")
+        if mode not in get_args(Mode):
+            self._fail(patch, f"mode is {mode!r}; it must be 'wrap', 'replace' or 'require'")
         if "." not in target:
             self._fail(patch, "a target is a dotted name, such as package.module.function")
         same_target = [other for other in self.patches if other.target == target]
@@ -132,6 +130,8 @@ class PatchManager:
     def state(self, patch: Patch) -> State:
         if not patch.serves(self.version):
             return State.OTHER_RELEASE
+        if patch.mode == "require" and patch.target in self._present:
+            return State.ACTIVE
         if patch.target in self._slots and patch in self._slots[patch.target].patches:
             return State.ACTIVE if patch.when is None or patch.when() else State.OFF
         return State.NOT_INSTALLED if self._not_installed(patch) else State.WAITING
@@ -148,11 +148,12 @@ class PatchManager:
         """Bring the slots in line with the applied patches, checking all before changing any."""
         for patch in self._applied:
             in_reach = just_run is None or patch.target.startswith(just_run + ".")
-            if in_reach and patch.target not in self._slots:
+            known = self._present if patch.mode == "require" else self._slots
+            if in_reach and patch.target not in known:
                 self._resolve(patch, just_run)
         wanted: dict[Slot, list[Patch]] = {slot: [] for slot in self._slots.values()}
         for patch in sorted(self._applied, key=lambda p: (p.mode == "wrap", p.order)):
-            if patch.target in self._slots:
+            if patch.mode != "require" and patch.target in self._slots:
                 wanted[self._slots[patch.target]].append(patch)
         stale = {slot: patches for slot, patches in wanted.items() if patches != slot.patches}
         for slot, patches in stale.items():
@@ -174,6 +175,11 @@ class PatchManager:
             self._fail(patch, str(error))
         if owner is None:
             return
+        if patch.mode == "require":
+            if not targets.has_attribute(owner, name):
+                self._fail(patch, "it does not exist")
+            self._present.add(patch.target)
+            return
         found = inspect.getattr_static(owner, name, ABSENT)
         found = found if patch.aliases else ABSENT  # this name alone, even if it is a re-export
         sharing = (slot for slot in self._slots.values() if slot.holds(owner, name, found))
@@ -194,7 +200,8 @@ class PatchManager:
             self._fail(rivals[1], f"feature '{rivals[0].feature}' replaces it already")
 
     def _fail(self, patch: Patch, why: str) -> NoReturn:
+        verb = "use" if patch.mode == "require" else "patch"
         raise PatchError(
-            f"feature '{patch.feature}' cannot patch {patch.target} "
+            f"feature '{patch.feature}' cannot {verb} {patch.target} "
             f"on {self.library} {self.version}: {why}"
         ) from None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-Mode = Literal["wrap", "replace"]
+Mode = Literal["wrap", "replace", "require"]
 
 
 class PatchError(RuntimeError):

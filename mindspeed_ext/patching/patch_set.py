@@ -22,6 +22,9 @@ class PatchSet:
     def replace(self, *targets: str, reason: str, **options: Any) -> Callable[[T], T]:
         return self._declare(targets, "replace", {"reason": reason, **options})
 
+    def require(self, *targets: str, reason: str, **options: Any) -> None:
+        self._declare(targets, "require", {"reason": reason, **options})(None)
+
     def register(self, patch_manager: PatchManager, **defaults: Any) -> None:
         """Register them all; `defaults` supplies options, such as `when`, that they lack."""
         for target, fn, mode, options in self._declared:

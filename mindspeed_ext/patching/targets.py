@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterable
 from itertools import accumulate, islice
@@ -53,6 +54,14 @@ def find_owner(target: str, just_run: str | None = None) -> Any:
         except AttributeError:
             raise MissingTarget(f"there is no {name}") from None
     return owner
+
+
+def has_attribute(owner: Any, name: str) -> bool:
+    """An attribute of a class's instances counts, if it is annotated or a constructor names it."""
+    if hasattr(owner, name) or name in getattr(owner, "__annotations__", ()):
+        return True
+    constructors = (inspect.unwrap(base.__init__) for base in getattr(owner, "__mro__", ()))
+    return any(name in fn.__code__.co_names for fn in constructors if inspect.isfunction(fn))
 
 
 def modules_since(name: str | None) -> Iterable[ModuleType]:

@@ -25,10 +25,15 @@ FILES = {
             return x
 
         class Base:
+            def __init__(self):
+                self._size = 0
+
             def inherited(self):
                 return "inherited"
 
         class Thing(Base):
+            _annotated: int
+
             def method(self, x):
                 return x
 

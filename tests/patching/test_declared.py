@@ -11,7 +11,8 @@ import mindspeed_ext
 from mindspeed_ext.patching import Patch
 from tests.ranks import run_ranks
 
-SOURCES = sorted(Path(mindspeed_ext.__file__).parent.rglob("*.py"))
+PATCHES = Path(mindspeed_ext.__file__).parent / "patches"
+SOURCES = sorted(PATCHES.parent.rglob("*.py"))
 
 
 def gaps(patches):
@@ -21,7 +22,7 @@ def gaps(patches):
     does not close it.
     """
     families = defaultdict(list)
-    for patch in patches:
+    for patch in (patch for patch in patches if patch.mode != "require"):
         families[patch.reason].append(patch)
         families[id(patch.fn)].append(patch)
     found = set()
@@ -54,6 +55,45 @@ def test_code_asks_for_a_change_by_name_and_not_for_a_release():
     literal = re.compile(r"""\b(at_least|has)\(\s*f?["']|\bVersion\(\s*release\.""")
     assert literal.search('if release.at_least("0.21"):')
     assert [str(file) for file in SOURCES if literal.search(file.read_text())] == []
+
+
+def foreign_private_names(sources):
+    """Private attributes, imports and names in strings that these sources use and do not define."""
+    used, defined = set(), set()
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self" | "cls"), ctx=ast.Store()):
+                defined.add(node.attr)
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                defined.add(name)
+            case ast.Name(id=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(attr=name):
+                used.add(name)
+            case ast.ImportFrom(names=names):
+                used.update(alias.name for alias in names)
+            case ast.Constant(value=str(name)) if re.fullmatch(r"(_[A-Z]+){2,}", name):
+                used.add(name)
+            case ast.Call(
+                func=ast.Name(id="getattr" | "hasattr" | "setattr"),
+                args=[_, ast.Constant(value=name), *_],
+            ):
+                used.add(name)
+    return {name for name in used - defined if re.fullmatch(r"_[A-Za-z]\w*", str(name))}
+
+
+def required_names():
+    from mindspeed_ext.megatron_adaptor import patch_manager
+
+    return {p.target.rpartition(".")[2] for p in patch_manager.patches if p.mode == "require"}
+
+
+def test_every_private_name_that_a_wrapper_uses_is_declared():
+    planted = "from m import _a\nx._b, vars(m)['_C_D'], hasattr(x, '_e')\nself._f = self._f"
+    assert foreign_private_names([planted]) == {"_a", "_b", "_C_D", "_e"}
+    used = foreign_private_names(file.read_text() for file in SOURCES if PATCHES in file.parents)
+    others = {"_actions", "_C", "_distributed_c10d"}  # of argparse, and of torch_npu
+    assert used - others - run_ranks(required_names, 1)[0] == set()
 
 
 def _wrappers(tree):

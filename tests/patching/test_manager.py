@@ -151,16 +151,32 @@ def test_an_optional_package_may_be_absent(package):
 
 @pytest.mark.parametrize("imported_first", [False, True])
 @pytest.mark.parametrize("target", ["core.gone", "core.Gone.f", "core.Thing.gone", "gone.f"])
+@pytest.mark.parametrize("mode", ["wrap", "require"])
 def test_a_missing_target_names_feature_target_and_version(
-    manager, package, target, imported_first
+    manager, package, target, imported_first, mode
 ):
     if imported_first:
         package.load("core")
     with manager.feature("fancy"):
-        manager.register_patch(package / target, double, mode="wrap")
+        manager.register_patch(package / target, double, mode=mode)
     with pytest.raises(PatchError, match=rf"'fancy'.*{package / target} on megatron-core 0\.16\.1"):
         manager.apply_patches()
         package.load("core")
+
+
+def test_a_required_name_is_left_as_it_is(manager, package):
+    patches = PatchSet()
+    names = ("add", "LIMIT", "Thing.inherited", "Thing._size", "Thing._annotated")
+    patches.require(*(package / f"core.{name}" for name in names), reason="used")
+    patches.register(manager)
+    manager.register_patch(package / "core.cached", double, mode="wrap")
+    manager.register_patch(package / "core.cached", None, mode="require")
+    manager.apply_patches()
+    assert {manager.state(patch) for patch in manager.patches} == {State.WAITING}
+    core = package.load("core")
+    assert {manager.state(patch) for patch in manager.patches} == {State.ACTIVE}
+    assert (core.LIMIT, core.cached(1)) == (True, 2)
+    assert not hasattr(core.add, "__wrapped__")
 
 
 def test_a_missing_package_is_an_error_at_once(manager):
@@ -182,7 +198,7 @@ def test_two_replacements_name_both_features(manager, package, second):
 def test_the_mode_must_be_stated_and_fit_the_target(manager, package):
     with pytest.raises(TypeError, match="mode"):
         manager.register_patch(package / "core.add", double)
-    with pytest.raises(PatchError, match="'wrap' or 'replace'"):
+    with pytest.raises(PatchError, match="'wrap', 'replace' or 'require'"):
         manager.register_patch(package / "core.add", double, mode="wrapper")
     package.load("core")
     manager.register_patch(package / "core.Thing", double, mode="wrap")

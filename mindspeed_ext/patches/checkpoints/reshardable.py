@@ -1,6 +1,5 @@
 """The distributed optimizer's fully reshardable format."""
 
-import inspect
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -59,12 +58,10 @@ def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_OPTIMIZER}.sharded_param_state_fully_reshardable",
     reason="It cuts unpadded state at padded offsets, which corrupts all but the first bucket.",
-    since=changes.OPTIMIZER_FORMATS,
-    until="0.21",
+    since="0.15",
+    until="0.20",
 )
 def at_unpadded_offsets(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if "missing_elems_num" not in inspect.unwrap(original).__code__.co_varnames:
-        return original(self, *args, **kwargs)  # a release that has the correction itself
     with ExitStack() as undo:
         for buffer in self.buffers:
             undo.callback(setattr, buffer, "param_index_map", buffer.param_index_map)

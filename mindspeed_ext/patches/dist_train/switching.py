@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.process_groups import state as groups
 
 #: By colocated model, those of Megatron's arguments that differ among this rank's sub-models.
@@ -51,18 +52,21 @@ def _first_values(name: str, megatron: dict[str, Any], setup: Any) -> tuple[list
     values = [(parallel_state, key, value) for key, value in megatron.items() if _is_state(key)]
     values += [(settings.get(), key, value) for key, value in arguments.get(name, {}).items()]
     values.append((groups, "current", setup))
-    training = sys.modules.get("megatron.training.global_vars")
-    metrics = sys.modules.get("megatron.core.transformer.moe.moe_logging")
-    anew: list[tuple[Any, str, Any]] = [  # as far as this release has them
+    values += [
         (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER", None),
         (tensor_parallel.random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
         (moe_utils.MoEAuxLossAutoScaler, "main_loss_backward_scale", None),
-        (parallel_state, "_MOE_LAYER_WISE_LOGGING_TRACKER", {}),
-        (moe_utils, "_MOE_LAYER_WISE_LOGGING_TRACKER", {}),
-        (metrics, "_MOE_METRICS_TRACKER", None),
-        (training, "_GLOBAL_RUN_CONFIG", getattr(training, "_GLOBAL_RUN_CONFIG", None)),
     ]
-    values += [entry for entry in anew if hasattr(*entry[:2])]
+    if release.has(changes.MOE_LOGGING):
+        from megatron.core.transformer.moe import moe_logging
+
+        values.append((moe_logging, "_MOE_METRICS_TRACKER", None))
+    else:
+        holder = moe_utils if release.has(changes.MOE_TRACKER_IN_UTILS) else parallel_state
+        values.append((holder, "_MOE_LAYER_WISE_LOGGING_TRACKER", {}))
+    training = sys.modules.get("megatron.training.global_vars")
+    if training and release.has(changes.RUN_CONFIG):
+        values.append((training, "_GLOBAL_RUN_CONFIG", training._GLOBAL_RUN_CONFIG))
     return [(owner, key) for owner, key, _ in values], [value for *_, value in values]
 
 

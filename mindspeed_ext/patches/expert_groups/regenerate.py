@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.process_groups import lifetime, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups import flags
@@ -127,7 +128,7 @@ def _rebuild(setup: state.Setup, layout: Layout) -> None:
             if rank in ranks:
                 successors[old] = group
     lifetime.retire(successors)
-    if hasattr(megatron, "_EXPERT_MODEL_PARALLEL_RANKS"):
+    if release.has(changes.EXPERT_RANKS):
         ranks = dist.get_process_group_ranks(megatron.get_expert_model_parallel_group())
         vars(megatron)["_EXPERT_MODEL_PARALLEL_RANKS"] = ranks
     for axis in ("model", "tensor"):

@@ -1,5 +1,6 @@
 """`--optimizer-cpu-offload` without Transformer Engine or apex."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ PATCHES = PatchSet()
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
 
 
+@functools.cache
 def is_ours() -> bool:
     """With a fused Adam from NVIDIA's libraries, Megatron's own offloading serves."""
     return not (usable("transformer_engine") or usable("apex"))
@@ -31,10 +33,12 @@ def check(values: Any) -> None:
             raise ConfigError(f"--optimizer-cpu-offload keeps fp32 state; leave out {flag}")
 
 
-PATCHES.replace(
-    "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer",
-    reason="It needs a fused Adam on the device, and tells host from device by `is_cuda`.",
-)(CpuAdamW)
+if is_ours():  # `when` cannot switch a class
+    PATCHES.replace(
+        "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer",
+        reason="It needs a fused Adam on the device, and tells host from device by `is_cuda`.",
+        when=None,
+    )(CpuAdamW)
 
 
 @PATCHES.wrap(
