@@ -1,6 +1,6 @@
 """Time what `--enable-high-availability` adds to a step, and a survivor's save.
 
-Runs examples/pretrain_gpt.py on two ranks, so it needs megatron-core 0.21. The guard is on in
+Runs examples/pretrain_gpt.py on two ranks, so it needs megatron-core 0.19. The guard is on in
 every other step of one run, which keeps the machine's drift out of the comparison.
 """
 

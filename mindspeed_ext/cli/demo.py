@@ -32,8 +32,8 @@ def main(argv: list[str]) -> int:
         f"device {here}, {ranks} ranks, EP={ranks}, megatron-core {release.version()}"
     )
     train = megatron_loop.train
-    if not (release.has(changes.RUN_CONFIG) and release.has_training()):
-        console.print("pretrain_gpt.py needs megatron-core 0.21; using megatron.core's schedule")
+    if not (release.has(changes.MODEL_CONFIGS) and release.has_training()):
+        console.print("pretrain_gpt.py needs megatron-core 0.19; using megatron.core's schedule")
         train = core_loop.train
 
     losses: list[float] = []

@@ -53,6 +53,7 @@ def rates(outcome):
 
 
 @pytest.mark.parametrize("form", ["", TORCH, STAGE_2])
+@pytest.mark.lane
 def test_no_way_of_loading_drops_a_weight(saved, refused, form):
     root, _ = saved(form)
     ways = [f"--load {root} {way}" for way in ("", "--finetune", "--no-load-optim", "--skip-train")]
@@ -62,6 +63,7 @@ def test_no_way_of_loading_drops_a_weight(saved, refused, form):
 
 @slow
 @pytest.mark.parametrize("form", ["", TORCH, STAGE_2])
+@pytest.mark.lane
 def test_no_weight_stays_random_unless_that_is_asked_for(saved, refused, tmp_path, corpus, form):
     root, (whole,) = saved(form)
     job = f"{form} --load {root} --finetune"
@@ -90,6 +92,7 @@ def test_evaluation_alone_finds_the_loss_that_training_ended_with(saved, tmp_pat
 
 
 @slow
+@pytest.mark.lane
 def test_a_model_with_fewer_layers_is_refused(saved, refused):
     refused(f"--load {saved('--num-layers 2')[0]} --finetune", r"has the shape \[2, ")
 
@@ -123,6 +126,7 @@ def test_every_rank_must_see_the_folders(saved, refused, tmp_path):
 @pytest.mark.parametrize(
     "form", ["", pytest.param("--ckpt-format torch --use-distributed-optimizer", marks=slow)]
 )
+@pytest.mark.lane
 def test_editing_the_tracker_chooses_the_iteration(saved, tmp_path, corpus, form):
     root, whole = saved(form)
     (root / tracker.NAME).write_text("1\n")
@@ -135,6 +139,7 @@ def test_editing_the_tracker_chooses_the_iteration(saved, tmp_path, corpus, form
 
 
 @pytest.mark.parametrize("form", ["", SHARDED, TORCH, STAGE_2])
+@pytest.mark.lane
 def test_a_resume_takes_the_new_rate(saved, tmp_path, corpus, form):
     flags = f"{JOB} {form} --load {saved(form)[0]} --ckpt-step 1 --lr 1e-4"
     (rest,) = pretrain(tmp_path, corpus, f"{flags} --override-opt_param-scheduler")
@@ -164,6 +169,7 @@ def test_not_saving_the_optimizer_does_not_keep_it_from_loading(saved, tmp_path,
 
 @slow
 @pytest.mark.parametrize("form", ["", SHARDED, TORCH, STAGE_2])
+@pytest.mark.lane
 def test_a_job_that_saves_no_optimizer_resumes(saved, refused, tmp_path, corpus, form):
     form += " --lr-decay-style linear"
     root, (whole,) = saved(f"{form} --no-save-optim")

@@ -44,6 +44,7 @@ def resume(folder):
     ],
     ids=["torch_dist", "torch"],
 )
+@pytest.mark.lane
 def test_the_same_layout_continues_bit_for_bit(tmp_path, corpus, flags):
     whole = pretrain(tmp_path, corpus, f"{SMALL} {flags} --save {tmp_path}", 2, _draw_unequally)
     rest = pretrain(tmp_path, corpus, f"{SMALL} {flags} {resume(tmp_path)}", 2, _draw_unequally)
@@ -52,6 +53,7 @@ def test_the_same_layout_continues_bit_for_bit(tmp_path, corpus, flags):
     assert "reseeded" not in rest[0].log
 
 
+@pytest.mark.lane
 def test_another_layout_continues_within_rounding(tmp_path, corpus):
     """The vocabulary would pad to 384 rows at TP 1, and to 512 at TP 2."""
     flags = f"{SMALL} {MOE} {SHARDED} {NO_DROPOUT} --vocab-size 300"

@@ -78,7 +78,7 @@ def test_high_availability_loses_no_step(tmp_path, corpus):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not release.at_least("0.21"), reason="the demo's script needs 0.21")
+@pytest.mark.skipif(not release.at_least("0.19"), reason="the demo's script needs 0.19")
 @testing.needs_wheel
 def test_the_demo_learns_resumes_and_opens_on_a_cpu(tmp_path):
     before, after, on_cpu = demo.run(tmp_path, steps=2)

@@ -20,8 +20,8 @@ CHECKOUT = os.environ.get("MEGATRON_LM")
 SCRIPT = Path(CHECKOUT, "pretrain_gpt.py") if CHECKOUT else EXAMPLE
 
 needs_script = pytest.mark.skipif(
-    not CHECKOUT and not release.at_least("0.21"),
-    reason="needs megatron-core 0.21, or MEGATRON_LM naming a checkout",
+    not CHECKOUT and not release.at_least("0.19"),
+    reason="needs megatron-core 0.19, or MEGATRON_LM naming a checkout",
 )
 
 # Nothing here turns off Transformer Engine or a fusion: this is how scripts for NVIDIA look.
