@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_ext.dist_train.config import SubModel
+from mindspeed_ext.utils import parameters
 
 MB = 2**20
 _SHAPE = ("num_layers", "hidden_size", "seq_length")
@@ -115,19 +116,20 @@ def _shape(args: Mapping[str, Any], given: Mapping[str, Any], machine: Machine) 
     routed = (args.get("moe_router_topk") or 2) if experts else 0
     inner = (experts and args.get("moe_ffn_hidden_size")) or args.get("ffn_hidden_size")
     inner = inner or 8 * hidden / matrices
-    attention, mlp = 2 * hidden * (queries + keys), matrices * hidden * inner
+    attention = parameters.attention(hidden, queries, keys)
+    mlp = parameters.mlp(hidden, inner, gated=matrices == 3)
     vocabulary = given.get("vocab_size", 0)
     scores = tokens * queries * (1 if vocabulary else 2)  # a language model's are causal
-    body, embedding = layers * (attention + mlp * max(routed, 1) + scores), vocabulary * hidden
+    blocks, embedding = layers * (attention + mlp * max(routed, 1) + scores), vocabulary * hidden
     kept = layers * (5 * hidden + 2 * (queries + keys) + matrices * inner * max(routed, 1))
     return {
-        "forward": 2 * tokens * (body + embedding) / machine.flops,
+        "forward": 2 * tokens * (blocks + embedding) / machine.flops,
         "parameters": layers * (attention + mlp * max(experts, 1)) + 2 * embedding,
         "activations": tokens * kept * machine.width,
         "hidden": tokens * hidden * machine.width,
         "embedding": embedding,
         "experts": layers * mlp * experts,
-        "head": embedding / (body + embedding),
+        "head": embedding / (blocks + embedding),
         "logits": tokens * vocabulary * 4,
         "routed": routed,
     }

@@ -9,6 +9,7 @@ from math import ceil, inf
 from mindspeed_ext.hccl import split_traffic
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.process_groups.layout import WORLD, Layout
+from mindspeed_ext.utils import parameters
 
 _FP32, _INT64 = 4, 8
 _CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its optimizer state
@@ -175,14 +176,15 @@ class Traffic:
         other_biases = job.qkv_width + job.fc1_width if tensor.xy or tensor.nd else 0
         return job.hidden_size * (10 + job.num_experts) + other_biases
 
-    def _mlp(self, width: int) -> int:
-        return (3 if self.job.swiglu else 2) * (self.job.hidden_size + 1) * width
+    def _mlp(self, width: int) -> float:
+        """A bias counts as one more row of its matrix."""
+        return parameters.mlp(self.job.hidden_size + 1, width, self.job.swiglu)
 
     @property
     def _dense_gradients(self) -> float:
         """All of a stage's: Megatron reduces them in one call unless it overlaps the reduction."""
         job = self.job
-        attention = 2 * (job.hidden_size + 1) * (job.query_width + job.key_width)
+        attention = parameters.attention(job.hidden_size + 1, job.query_width, job.key_width)
         mlp = self._mlp(max(job.ffn_width, job.moe_shared_expert_intermediate_size))
         layer = (attention + mlp) / self.layout.tp + self._replicated_per_layer
         both_ends = self.layout.pp == 1 or job.mtp_num_layers > 0

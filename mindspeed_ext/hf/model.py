@@ -11,6 +11,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hf import architecture, loading, names, source
 from mindspeed_ext.hf.config import ModelConfig, group_sizes
 from mindspeed_ext.patches import chunks as megatron
+from mindspeed_ext.utils.attrs import swapped
 
 _MEGATRONS_SEED = 1234
 
@@ -29,12 +30,8 @@ def build_model(
         tensor_parallel.model_parallel_cuda_manual_seed(_MEGATRONS_SEED + 100 * stage)
     if weights is not None and _must_untie(config, weights):
         config.share_embeddings_and_output_weights = config.hf_config.tie_word_embeddings = False
-    initializes = config.perform_initialization
-    config.perform_initialization = initializes and weights is None
-    try:
+    with swapped(config, perform_initialization=config.perform_initialization and weights is None):
         chunks = _chunks(config, parallel_output)
-    finally:
-        config.perform_initialization = initializes
     model = [chunk.cuda(torch.cuda.current_device()) for chunk in chunks]
     if config.bf16 or config.fp16:
         model = [Float16Module(config, chunk) for chunk in model]

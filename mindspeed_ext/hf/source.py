@@ -1,6 +1,5 @@
 """Find a model's files, and read its config and tokenizer, with transformers 4 or 5."""
 
-import difflib
 import importlib
 import json
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.utils.spelling import nearest
 
 Location = str | os.PathLike[str]
 
@@ -63,8 +63,7 @@ def explained(what: str) -> Iterator[None]:
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:
     known = set(known)
     for name in sorted(set(names) - known):
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
+        hint = f"; did you mean {close}?" if (close := nearest(name, known)) else ""
         raise ConfigError(f"unknown override: {owner} has no {name}{hint}")
 
 

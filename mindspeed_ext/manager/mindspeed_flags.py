@@ -5,6 +5,7 @@ from typing import Any
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.manager.values import name_of
+from mindspeed_ext.utils.flags import flag
 
 #: Flags that switch something on with any value but None, False, 0 or "".
 _SWITCHES = """
@@ -80,8 +81,8 @@ _DETAILS = """
     ttp-server-port ttp-wait-dump-file-timeout ulysses-degree-in-cp yarn-scaling-factor
 """
 
-_OFF = {name_of(flag): off for flag, off in (dict.fromkeys(_SWITCHES.split()) | _OFF_AT).items()}
-FLAGS = frozenset(f"--{flag}" for flag in (*_SWITCHES.split(), *_OFF_AT, *_DETAILS.split()))
+_OFF = {name_of(word): off for word, off in (dict.fromkeys(_SWITCHES.split()) | _OFF_AT).items()}
+FLAGS = frozenset(f"--{word}" for word in (*_SWITCHES.split(), *_OFF_AT, *_DETAILS.split()))
 
 
 def switched_on(values: Mapping[str, Any]) -> list[str]:
@@ -95,8 +96,8 @@ def _is_on(value: Any, off: Any) -> bool:
 
 def refuse(names: Iterable[str]) -> None:
     """Raise for those of `names`, which nobody has taken, that are MindSpeed's flags."""
-    spelt = ("--" + name_of(name).replace("_", "-") for name in names)
-    if flags := [flag for flag in dict.fromkeys(spelt) if flag in FLAGS]:
+    spelt = (flag(name_of(name)) for name in names)
+    if flags := [word for word in dict.fromkeys(spelt) if word in FLAGS]:
         raise ConfigError(
             f"mindspeed_ext does not implement MindSpeed's {', '.join(flags)}. Leave "
             f"{'it' if len(flags) == 1 else 'them'} out, or import mindspeed.megatron_adaptor "

@@ -10,6 +10,7 @@ from mindspeed_ext.manager import mindspeed_flags, repatch_checks, values
 from mindspeed_ext.patches.compatibility import arguments
 from mindspeed_ext.patches.frameworks import configs
 from mindspeed_ext.patching import PatchManager
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.spelling import nearest
 
 
@@ -99,8 +100,7 @@ class FeatureRunner:
 
     def is_flag(self, name: str) -> bool:
         """Whether `name` is that of a flag of ours or of MindSpeed's."""
-        flag = "--" + name.replace("_", "-")
-        return name in values.actions(self.parser) or flag in mindspeed_flags.FLAGS
+        return name in values.actions(self.parser) or flag(name) in mindspeed_flags.FLAGS
 
     def misspelt(self, mapping: Mapping[str, Any]) -> list[str]:
         """A sentence for each key that is almost one of our flags."""

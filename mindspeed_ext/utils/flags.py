@@ -11,3 +11,12 @@ def flag(name: str) -> str:
 def given(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that have one of `defaults`, and are not at it."""
     return {n: values[n] for n, usual in defaults.items() if values.get(n) not in (None, usual)}
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any], labels: Mapping[str, str]) -> str:
+    """In words, what differs. `labels` gives each argument's name; one that `was` lacks is kept."""
+    return ", ".join(
+        f"{label} was {was[name]} and is {now.get(name)}"
+        for label, name in labels.items()
+        if name in was and was[name] != now.get(name)
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from mindspeed_ext.checkpoints import index, sources
 from mindspeed_ext.patches import changes, release
+from mindspeed_ext.utils.flags import differences
 
 MODULE = "megatron.training.checkpointing"
 #: The flags that decide which part of each weight a rank holds.
@@ -117,10 +118,5 @@ class Load:
 
     def changes(self, labelled: dict[str, str]) -> str:
         """In words, those of the flags that differ from the checkpoint's."""
-        now = vars(self.flags)
-        was = now | {name: x for name, x in vars(self.saved_flags).items() if x is not None}
-        return ", ".join(
-            f"{label} was {was[name]} and is {now[name]}"
-            for label, name in labelled.items()
-            if was[name] != now[name]
-        )
+        saved = {name: x for name, x in vars(self.saved_flags).items() if x is not None}
+        return differences(saved, vars(self.flags), labelled)

@@ -30,7 +30,7 @@ from mindspeed_ext.patches.checkpoints.resharding import SERIALIZATION, reading
 from mindspeed_ext.patches.dist_train import training as dist_train
 from mindspeed_ext.patches.high_availability import resume as rescue
 from mindspeed_ext.patching import PatchSet, bind
-from mindspeed_ext.utils.attrs import swapped
+from mindspeed_ext.utils.attrs import holding, swapped
 from mindspeed_ext.utils.log import say
 
 PATCHES = PatchSet()
@@ -97,12 +97,9 @@ def _call_megatron(load: Load, original: Call) -> None:
         else {f"no_{part}": False for part in parts}
     )
     load.call.arguments["strict"] = load.is_strict  # or the model would refuse what we allow
-    token = _inside.set(load)
-    try:
-        with swapped(policy(), **asks_for_all), _explaining_exit(load.option("load_dir")):
-            load.iteration, load.flops = original(*load.call.args, **load.call.kwargs)
-    finally:
-        _inside.reset(token)
+    explaining = _explaining_exit(load.option("load_dir"))
+    with holding(_inside, load), swapped(policy(), **asks_for_all), explaining:
+        load.iteration, load.flops = original(*load.call.args, **load.call.kwargs)
 
 
 _READERS: dict[Kind, Callable[[Load, Call], None]] = {

@@ -14,6 +14,7 @@ from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints.context import Load, policy
 from mindspeed_ext.utils.collectives import failing_together
+from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say_once
 
 #: Flags that make no sense on random weights.
@@ -111,8 +112,7 @@ def _refuse_random_weights(load: Load) -> None:
         value = load.option(name) if hasattr(policy(), name) else getattr(load.flags, name, None)
         if value is not None and value is not False:
             raise ConfigError(
-                f"--{name.replace('_', '-')} needs a checkpoint, and "
-                f"{load.option('load_dir')} holds none"
+                f"{flag(name)} needs a checkpoint, and {load.option('load_dir')} holds none"
             )
 
 
@@ -121,4 +121,4 @@ def require_a_folder() -> None:
     if not (policy().load or policy().pretrained_checkpoint):
         for name in ("finetune", "ckpt_step", "exit_on_missing_checkpoint"):
             if getattr(policy(), name):
-                raise ConfigError(f"--{name.replace('_', '-')} needs --load")
+                raise ConfigError(f"{flag(name)} needs --load")

@@ -10,6 +10,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
@@ -64,8 +65,7 @@ def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def at_unpadded_offsets(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as undo:
         for buffer in self.buffers:
-            undo.callback(setattr, buffer, "param_index_map", buffer.param_index_map)
-            buffer.param_index_map = _without_padding(buffer)
+            undo.enter_context(swapped(buffer, param_index_map=_without_padding(buffer)))
         return original(self, *args, **kwargs)
 
 

@@ -11,6 +11,7 @@ from mindspeed_ext.checkpoints.unpickling import UntrustedError
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints import keys, parameter_groups, unpickling
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.collectives import from_all_ranks
 
 PATCHES = PatchSet()
 SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
@@ -63,15 +64,11 @@ def reading(folder: str | Path) -> Iterator[None]:
 
 def _refuse_missing_tensors(given: dict[str, Any], contents: index.Index) -> None:
     """Megatron would fail only on the ranks that ask for one."""
-    import torch.distributed as dist
-
     strict = getattr(given["strict"], "value", given["strict"])
     if strict != "assume_ok_unexpected" or not given["validate_access_integrity"]:
         return  # it makes its own comparison, or the ranks do not load together
     asked = {shard.key for shard in keys.tensors(given["sharded_state_dict"])}
-    group = given.get("process_group")
-    lacks: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(lacks, asked - contents.shapes.keys(), group)
+    lacks = from_all_ranks(asked - contents.shapes.keys(), given.get("process_group"))
     if missing := set().union(*lacks):
         raise ConfigError(
             f"{given['checkpoint_dir']} lacks {len(missing)} of the job's tensors, "

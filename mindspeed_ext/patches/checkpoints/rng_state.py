@@ -1,14 +1,16 @@
 """Each rank's RNG state. Megatron mostly saves one replica's for all."""
 
-import random
 import zlib
 from pathlib import Path
 from typing import Any
 
-from mindspeed_ext.checkpoints import replacing, replica_rng
+import torch
+
+from mindspeed_ext.checkpoints import replacing, replica_rng, rng_state
 from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints.context import SPLITS, Load
+from mindspeed_ext.utils import rng
 from mindspeed_ext.utils.collectives import failing_together
 from mindspeed_ext.utils.log import say
 
@@ -17,17 +19,9 @@ _LAYOUT = {**SPLITS, "CP": "context_parallel_size", "world size": "world_size"}
 
 def current() -> dict[str, Any]:
     """As Megatron lists them."""
-    import numpy
-    import torch
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-    return {
-        "random_rng_state": random.getstate(),
-        "np_rng_state": numpy.random.get_state(),
-        "torch_rng_state": torch.get_rng_state(),
-        "cuda_rng_state": torch.cuda.get_rng_state(),
-        "rng_tracker_states": get_cuda_rng_tracker().get_states(),
-    }
+    return rng.get_states() | {"rng_tracker_states": get_cuda_rng_tracker().get_states()}
 
 
 def _own_file(folder: Path) -> Path | None:
@@ -43,8 +37,6 @@ def _own_file(folder: Path) -> Path | None:
 
 def save_own(folder: Path, form: str) -> None:
     """Megatron mostly keeps one replica's state, and batches of unequal length part them."""
-    import torch
-
     file = _own_file(folder)
     if file and not (release.has(changes.REPLICA_RNG_STATE) and form == "torch_dist"):
         states = current()
@@ -60,8 +52,6 @@ def trim_request(load: Load, template: dict[str, Any]) -> None:
 
 def fit_saved_state(load: Load, saved: dict[str, Any]) -> None:
     """If the saved state cannot be restored, hand Megatron the present one to restore."""
-    import torch
-
     states = saved.get("rng_state")
     by_place = states if isinstance(states, dict) else {}  # as FSDP's format keeps them
     states = next(iter(by_place.values()), states)
@@ -89,7 +79,7 @@ def restore_or_reseed(load: Load) -> None:
     if load.reseed_because:
         seed = 1 + zlib.crc32(f"{load.flags.seed} {load.iteration}".encode()) // 2
         _set_random_seed(seed, load.flags.data_parallel_random_init)
-        say([f"Random streams are reseeded, so dropout will differ: {load.reseed_because}."])
+        say([f"RNG states are reseeded, so dropout will differ: {load.reseed_because}."])
     elif load.restores_rng and load.source.kind is Kind.MEGATRON:
         _restore_own(load.source.folder)
 
@@ -97,8 +87,6 @@ def restore_or_reseed(load: Load) -> None:
 def _restore_own(folder: Path) -> None:
     """Where there is no file, what Megatron restored stays."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
-
-    from mindspeed_ext.checkpoints import rng_state
 
     file = _own_file(folder)
     with failing_together():

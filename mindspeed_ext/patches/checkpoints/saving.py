@@ -24,6 +24,7 @@ from mindspeed_ext.patches.high_availability import training as high_availabilit
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import failing_together
+from mindspeed_ext.utils.flags import flag
 
 PATCHES = PatchSet()
 #: The folders that this process has saved to.
@@ -134,28 +135,28 @@ def try_writing_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     with failing_together():
         for name, folder in folders.items():
             if folder and "://" not in str(folder):
-                _try_writing(f"--{name.replace('_', '-')}", Path(folder))
+                _try_writing(flag(name), Path(folder))
         if state.is_on() and folders.get("save"):
             _try_writing("--save", Path(folders["save"]).parent)
     return original(*args, **kwargs)
 
 
-def _try_writing(flag: str, folder: Path) -> None:
+def _try_writing(option: str, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0, suffix=".probe") as file:
             file.write(b"0")
     except OSError as error:
-        raise ConfigError(f"{flag}: cannot write to {folder}: {error.strerror}") from None
+        raise ConfigError(f"{option}: cannot write to {folder}: {error.strerror}") from None
 
 
 def check_async(args: Namespace) -> None:
     """Megatron would fail on an import, after it has set up the job."""
-    flag = vars(args).get
-    if not (flag("async_save") and release.has(changes.NVRX_ASYNC_SAVE)):
+    arg = vars(args).get
+    if not (arg("async_save") and release.has(changes.NVRX_ASYNC_SAVE)):
         return
     has_own = not release.has(changes.NVRX_ASYNC_SAVE_ONLY)
-    if has_own and (flag("async_strategy") == "mcore" or not flag("use_persistent_ckpt_worker")):
+    if has_own and (arg("async_strategy") == "mcore" or not arg("use_persistent_ckpt_worker")):
         return
     if not importlib.util.find_spec("nvidia_resiliency_ext"):
         raise ConfigError(

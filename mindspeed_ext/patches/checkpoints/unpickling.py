@@ -12,7 +12,7 @@ from mindspeed_ext import device
 from mindspeed_ext.checkpoints import unpickling
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet, bind
-from mindspeed_ext.utils.attrs import swapped
+from mindspeed_ext.utils.attrs import holding, swapped
 
 PATCHES = PatchSet()
 #: The program's other files, and its other threads, unpickle as before.
@@ -44,12 +44,12 @@ def restricted() -> Iterator[None]:
         return load_script(*args, **kwargs)
 
     scripts = {"load": refuse_script} if load_script else {}
-    token = _restricted.set(True)
-    try:
-        with swapped(pickle, load=load, loads=loads), swapped(torch.jit, **scripts):
-            yield
-    finally:
-        _restricted.reset(token)
+    with (
+        swapped(pickle, load=load, loads=loads),
+        swapped(torch.jit, **scripts),
+        holding(_restricted, True),
+    ):
+        yield
 
 
 @PATCHES.wrap(

@@ -15,6 +15,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.utils.collectives import failing_together
 
 PATCHES = PatchSet()
 
@@ -29,24 +30,24 @@ def build_dataset_helpers() -> None:
 
 def build_once(library: Path) -> None:
     """Rank 0 runs the Makefile beside `library`. If that fails, every rank says why."""
-    failure = [_make(library) if dist.get_rank() == 0 and not library.exists() else None]
-    dist.broadcast_object_list(failure)
-    if failure[0] is not None:
-        raise ConfigError(
-            f"cannot build Megatron's dataset helpers in {library.parent}, which needs make, a C++ "
-            f"compiler and pybind11:\n{failure[0]}"
-        )
+    with failing_together():
+        if dist.get_rank() == 0 and not library.exists():
+            _make(library)
     importlib.invalidate_caches()
 
 
-def _make(library: Path) -> str | None:
+def _make(library: Path) -> None:
     """For this Python. The Makefile would ask `python3-config`, which a venv does not have."""
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     command = ["env", f"PATH={path}", "make", f"LIBEXT={''.join(library.suffixes)}"]
     done = subprocess.run(
         command, cwd=library.parent, capture_output=True, text=True, errors="replace"
     )
-    return done.stderr[-2000:] if done.returncode else None
+    if done.returncode:
+        raise ConfigError(
+            f"cannot build Megatron's dataset helpers in {library.parent}, which needs make, a C++ "
+            f"compiler and pybind11:\n{done.stderr[-2000:]}"
+        )
 
 
 @PATCHES.wrap(

@@ -19,10 +19,11 @@ from mindspeed_ext.patches.fused_ops.packing import (
     on_host,
     side_by_side,
 )
-from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION, build_with
+from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups.groups import ContextGroups
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 _arranged = once_per_tensor(arrange)
@@ -36,7 +37,8 @@ def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any)
     # 2D TP spreads a sequence over more ranks than the config says.
     if config.context_parallel_size == 1 and not (layout and layout.attention_cp > layout.cp):
         return original(module, *args, **kwargs)
-    build_with(original, call, context_parallel_size=1)
+    with swapped(config, context_parallel_size=1):
+        original(module, *args, **kwargs)
     module.context_kind = call.arguments["cp_comm_type"]
     if module.context_kind is None and isinstance(config.cp_comm_type, str):
         module.context_kind = config.cp_comm_type  # Megatron passes none to cross-attention.
@@ -51,11 +53,8 @@ def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any)
 def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
     config = bind(original, (layer, *args), kwargs).arguments["config"]
     kinds = config.cp_comm_type
-    config.cp_comm_type = [None, *kinds] if isinstance(kinds, list) else kinds
-    try:
+    with swapped(config, cp_comm_type=[None, *kinds] if isinstance(kinds, list) else kinds):
         original(layer, *args, **kwargs)
-    finally:
-        config.cp_comm_type = kinds
 
 
 def _documents(cu_seqlens: Tensor, padded: Tensor | None, tokens: int) -> Documents:

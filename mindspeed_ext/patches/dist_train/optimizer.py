@@ -13,6 +13,7 @@ from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
+from mindspeed_ext.utils.collectives import from_all_ranks
 
 PATCHES = PatchSet()
 #: A replica with no image skips its model, and would miss the collectives that these start there.
@@ -96,9 +97,7 @@ def _join(here: state.Session, optimizer: Any) -> None:
 
 def check_shared(group: Any, ours: list[dict[str, Any]]) -> None:
     """Refuse, on every rank of `group`, a setting that differs among those that give it."""
-    gathered: list[Any] = [None] * torch.distributed.get_world_size(group)
-    torch.distributed.all_gather_object(gathered, ours, group)
-    everyone = [theirs for rank in gathered for theirs in rank]
+    everyone = [theirs for rank in from_all_ranks(ours, group) for theirs in rank]
     for name in sorted(set().union(*everyone)):
         if len(values := {theirs[name] for theirs in everyone if name in theirs}) > 1:
             raise ConfigError(f"all sub-models that train need the same {name}, not {values}.")

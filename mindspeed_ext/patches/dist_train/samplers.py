@@ -11,6 +11,7 @@ from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.utils.collectives import from_all_ranks
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say_once
 
@@ -85,11 +86,8 @@ def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _check_agreement(has_cost: list[bool]) -> None:
     """A sub-model that alone reordered its samples would part them from the others'."""
-    import torch.distributed as dist
-
-    answers: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(answers, has_cost)
-    (seen := state.require_session().balanced).update(*answers)
+    seen = state.require_session().balanced
+    seen.update(*from_all_ranks(has_cost))
     if len(seen) > 1:
         raise ConfigError("give sample_cost to the training set of every sub-model, or of none.")
 

@@ -1,13 +1,12 @@
 """Megatron keeps one model's state in globals. Sub-models that share a rank take turns in them."""
 
-import random
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.process_groups import state as groups
+from mindspeed_ext.utils import rng
 
 #: By colocated model, those of Megatron's arguments that differ among this rank's sub-models.
 arguments: dict[str, dict[str, Any]] = {}
@@ -20,29 +19,16 @@ class GlobalsSwapper:
         """`made`: by colocated model, the globals of `parallel_state` and its groups' Setup."""
         self._waiting = {name: _first_values(name, *state) for name, state in made.items()}
         self._slots = next((slots for slots, _ in self._waiting.values()), [])
-        self._random: dict[str, list[Any]] = {}
+        self._rng_states: dict[str, dict[str, Any]] = {}
 
     def __call__(self, leaving: str, entering: str) -> None:
         self._waiting[leaving] = self._slots, [getattr(*slot, None) for slot in self._slots]
         for (owner, name), value in zip(self._slots, self._waiting.pop(entering)[1], strict=True):
             setattr(owner, name, value)
-        generators = _generators()
-        self._random[leaving] = [read() for read, _ in generators]
-        for (_, write), state in zip(generators, self._random.pop(entering, ()), strict=False):
-            write(state)
-
-
-def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Ranks that are replicas in one sub-model may have to draw alike in another."""
-    import numpy
-    import torch
-
-    return [
-        (random.getstate, random.setstate),
-        (numpy.random.get_state, numpy.random.set_state),
-        (torch.get_rng_state, torch.set_rng_state),
-        (torch.cuda.get_rng_state, torch.cuda.set_rng_state),
-    ]
+        # Ranks that are replicas in one sub-model may have to draw alike in another.
+        self._rng_states[leaving] = rng.get_states()
+        if entering in self._rng_states:
+            rng.set_states(self._rng_states.pop(entering))
 
 
 def _first_values(name: str, megatron: dict[str, Any], setup: Any) -> tuple[list[Slot], list[Any]]:

@@ -19,6 +19,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches.documents import batches
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
 _SCHEDULES = ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
@@ -61,11 +62,8 @@ def with_bounds(step: Callable[..., Any], data: Any, count: int) -> tuple[Callab
     def bounded(iterator: Any, chunk: Any, *args: Any, **kwargs: Any) -> Any:
         number = begun[id(chunk)]
         begun[id(chunk)] += 1
-        outer = bounds.set(found[number])
-        try:
+        with holding(bounds, found[number]):
             result = step(iterator, chunk, *args, **kwargs)
-        finally:
-            bounds.reset(outer)
         if found[number] and isinstance(iterator, _ReadAhead) and iterator.taken != number + 1:
             raise ConfigError("to keep documents apart, a forward step must read exactly one batch")
         return result

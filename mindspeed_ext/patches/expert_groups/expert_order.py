@@ -1,16 +1,18 @@
 """Correct the places where Megatron takes a group's rank order to be its own."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups import flags
+from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
 _DISPATCHERS = "megatron.core.transformer.moe.token_dispatcher"
 
-_counting_tokens = False
+_counting_tokens = ContextVar("counting_tokens", default=False)
 
 
 def _ep_inside_tp() -> bool:
@@ -29,18 +31,14 @@ def _experts_moved() -> bool:
     when=_ep_inside_tp,
 )
 def preprocess(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    global _counting_tokens
-    _counting_tokens = True
-    try:
+    with holding(_counting_tokens, True):
         return original(*args, **kwargs)
-    finally:
-        _counting_tokens = False
 
 
 @PATCHES.wrap(
     "megatron.core.tensor_parallel.mappings.gather_from_sequence_parallel_region",
     reason="torch sorts a group's ranks, so token counts arrive as [expert TP, EP].",
-    when=lambda: _counting_tokens,
+    when=_counting_tokens.get,
 )
 def gather_token_counts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _, layout = state.require_layout("--expert-parallel-order")

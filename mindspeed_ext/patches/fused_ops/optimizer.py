@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from mindspeed_ext import ops
 from mindspeed_ext.ops import flat
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
 _in_megatron_step = ContextVar("in_megatron_step", default=False)
@@ -26,11 +27,8 @@ _VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "ha
     reason="Marks Megatron's step, so that the program's other optimizers are left alone.",
 )
 def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    token = _in_megatron_step.set(True)
-    try:
+    with holding(_in_megatron_step, True):
         return original(*args, **kwargs)
-    finally:
-        _in_megatron_step.reset(token)
 
 
 @PATCHES.wrap(

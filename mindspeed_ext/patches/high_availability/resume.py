@@ -16,6 +16,7 @@ from mindspeed_ext.high_availability import files
 from mindspeed_ext.patches.checkpoints.context import Load, counters
 from mindspeed_ext.patches.high_availability import rescue
 from mindspeed_ext.patches.high_availability.model_state import ModelState
+from mindspeed_ext.utils import flags
 from mindspeed_ext.utils.collectives import from_all_ranks
 from mindspeed_ext.utils.log import say
 
@@ -82,11 +83,8 @@ def _pass_over(load: Load, folder: Path) -> None:
 
 def _changes(load: Load, saved: dict[str, Any], names: tuple[str, ...]) -> str:
     """Without the flag, a job has no replica count to differ in."""
-    now = {name: getattr(load.flags, name, None) for name in names}
-    if not load.flags.enable_high_availability:
-        now.pop("optimizer_replica_num", None)
-    changed = (name for name in now if saved.get(name, now[name]) != now[name])
-    return ", ".join(f"{name} was {saved[name]} and is {now[name]}" for name in changed)
+    ignored = () if load.flags.enable_high_availability else ("optimizer_replica_num",)
+    return flags.differences(saved, vars(load.flags), {n: n for n in names if n not in ignored})
 
 
 def _read(load: Load, folder: Path, last: int) -> Found:

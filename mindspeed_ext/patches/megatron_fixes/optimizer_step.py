@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
 _CHAINED = "megatron.core.optimizer.optimizer.ChainedOptimizer"
@@ -19,11 +20,8 @@ def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwa
     if len(optimizer.chained_optimizers) < 2:
         return original(optimizer, *args, **kwargs)
     chunks: dict[Any, Callable[..., None]] = {}
-    token = _to_gather.set(chunks)
-    try:
+    with holding(_to_gather, chunks):
         success = original(optimizer, *args, **kwargs)
-    finally:
-        _to_gather.reset(token)
     for chunk, gather in chunks.items():
         gather(chunk)
     return success

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
 _ROUTER = "megatron.core.transformer.moe.router.TopKRouter"
@@ -114,11 +115,8 @@ def load_as_fractions(original: Callable[..., Tensor], *args: Any, **kwargs: Any
     since=changes.ROUTER_PADDING_MASK,
 )
 def name_z_loss_group(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
-    token = _z_loss_group.set(None if router.calculate_per_token_loss else router.tp_cp_group)
-    try:
+    with holding(_z_loss_group, None if router.calculate_per_token_loss else router.tp_cp_group):
         return original(router, *args, **kwargs)
-    finally:
-        _z_loss_group.reset(token)
 
 
 @PATCHES.wrap(

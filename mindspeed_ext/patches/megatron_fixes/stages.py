@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.collectives import from_all_ranks
 
 PATCHES = PatchSet()
 
@@ -57,6 +58,5 @@ def with_expert_group(original: Callable[..., list[Any]], *args: Any, **kwargs: 
     if isinstance(stages, list) or stages.size() == 1:  # a list, for encoder pipelines
         return groups
     own = [group | {"params": []} for group in groups if group["is_expert_parallel"]]
-    everyones: list[Any] = [None] * stages.size()
-    torch.distributed.all_gather_object(everyones, own, group=stages)
+    everyones = from_all_ranks(own, stages)
     return groups if own else groups + max(everyones, key=len)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 _DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
@@ -40,14 +41,9 @@ def average_over_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any)
     forward = call.arguments["forward_step_func"]
 
     def forward_with_sft(*args: Any, **kwargs: Any) -> Any:
-        arguments.sft = True
-        try:
+        with swapped(arguments, sft=True):
             return forward(*args, **kwargs)
-        finally:
-            arguments.sft = False
 
-    call.arguments["forward_step_func"], arguments.sft = forward_with_sft, False
-    try:
+    call.arguments["forward_step_func"] = forward_with_sft
+    with swapped(arguments, sft=False):
         return original(*call.args, **call.kwargs)
-    finally:
-        arguments.sft = True

@@ -1,7 +1,5 @@
 """Sliding windows in local attention."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +8,10 @@ from torch import Tensor
 from mindspeed_ext.ops.masks import Band, hidden_mask
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
 ATTENTION = "megatron.core.transformer.dot_product_attention.DotProductAttention"
-
-
-def build_with(init: Callable[..., None], call: inspect.BoundArguments, **fields: Any) -> Any:
-    """Show a module's `__init__` other values of its config's fields. Returns the true config."""
-    config = call.arguments["config"]
-    call.arguments["config"] = shown = copy.copy(config)
-    vars(shown).update(fields)
-    init(*call.args, **call.kwargs)
-    call.args[0].config = config
-    return config
 
 
 @PATCHES.wrap(
@@ -31,8 +20,9 @@ def build_with(init: Callable[..., None], call: inspect.BoundArguments, **fields
     until=changes.LOCAL_SLIDING_WINDOW,
 )
 def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, (module, *args), kwargs)
-    config = build_with(original, call, window_size=None)
+    config = bind(original, (module, *args), kwargs).arguments["config"]
+    with swapped(config, window_size=None):
+        original(module, *args, **kwargs)
     if config.window_size:  # Later releases keep it in the same place.
         module.scale_mask_softmax.window_size = config.window_size
 

@@ -1,8 +1,8 @@
 """Give Megatron's initializer our rank lists, and free what it makes."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -14,22 +14,13 @@ from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups import flags, summary
 from mindspeed_ext.process_groups.layout import WORLD
+from mindspeed_ext.utils.attrs import holding
 from mindspeed_ext.utils.log import say, say_once
 
 PATCHES = PatchSet()
 
 #: While Megatron makes its groups: the rank generators that have asked for ranks.
-_generators: list[Any] | None = None
-
-
-@contextmanager
-def _making_groups() -> Iterator[None]:
-    global _generators
-    outer, _generators = _generators, _generators or []
-    try:
-        yield
-    finally:
-        _generators = outer
+_generators: ContextVar[list[Any] | None] = ContextVar("generators", default=None)
 
 
 @PATCHES.wrap(
@@ -49,7 +40,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             call.arguments[name] = None  # now part of the config
     state.current = setup
     try:
-        with _making_groups():
+        with holding(_generators, []):
             setup.collection = original(*call.args, **call.kwargs)
         extra.create(setup)
     except BaseException:
@@ -100,7 +91,7 @@ def report(setup: state.Setup) -> None:
     since="0.18",
 )
 def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _making_groups():
+    with holding(_generators, _generators.get() or []):
         return original(*args, **kwargs)
 
 
@@ -111,12 +102,12 @@ def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs:
 def get_ranks(
     original: Callable[..., Any], self: Any, token: str, *args: Any, **kwargs: Any
 ) -> Any:
-    layout = state.layout()
-    if _generators is None or layout is None or args or kwargs:
+    layout, generators = state.layout(), _generators.get()
+    if generators is None or layout is None or args or kwargs:
         return original(self, token, *args, **kwargs)
-    _generators.append(self)
+    generators.append(self)
     # With EP 1 the two generators can look alike, but the dense one always asks first.
-    grid = layout.expert if self.ep > 1 or self is not _generators[0] else layout.dense
+    grid = layout.expert if self.ep > 1 or self is not generators[0] else layout.dense
     return list(grid.along(*token.split("-")))
 
 

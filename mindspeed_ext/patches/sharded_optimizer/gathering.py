@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_ext.utils.attrs import swapped
+
 
 def is_fsdp(model: Any) -> bool:
     return bool(getattr(model.ddp_config, "use_megatron_fsdp", False))
@@ -51,12 +53,10 @@ def whole_weights(model: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _standing_in(values: dict[Tensor, Tensor]) -> Iterator[None]:
     """The parameters' own memory is left alone: a gather into it may be under way."""
-    held = {param: param.data for param in values}
-    for param, value in values.items():
-        param.data = value.to(param.dtype)
-    yield
-    for param, data in held.items():
-        param.data = data
+    with contextlib.ExitStack() as stack:
+        for param, value in values.items():
+            stack.enter_context(swapped(param, data=value.to(param.dtype)))
+        yield
 
 
 def _buffers(model: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext import settings
+from mindspeed_ext.checkpoints import index
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.sharded_optimizer import gathering, loss_scale, zero
 from mindspeed_ext.patching import PatchSet, bind
@@ -108,13 +109,15 @@ def ask_for_what_was_saved(original: Call, *args: Any, **kwargs: Any) -> None:
     """Ranks without saved RNG states keep the ones they have, and all are reseeded afterwards."""
     given = bind(original, args, kwargs).arguments
     template = given["state_dict"]
-    saved = given["storage_reader"].read_metadata().state_dict_metadata
+    if (contents := index.read(given["storage_reader"].path)) is None:
+        return original(*args, **kwargs)  # which says so
+    saved = contents.objects.union(contents.shapes)
     if isinstance(template.get("optimizer"), dict):
         _refuse_without_moments(saved)
         loss_scale.fit_request(template["optimizer"], saved)
     asked = template.get("rng_state") or {}
     last = {f"rng_state.{at}.{len(states) - 1}.torch_rng_state" for at, states in asked.items()}
-    if last <= saved.keys():
+    if last <= saved:
         return original(*args, **kwargs)
     del template["rng_state"]
     original(*args, **kwargs)

@@ -16,6 +16,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.tensor_parallel_2d.convert import tp_comm
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.tensor_parallel_2d import checks, tiles
+from mindspeed_ext.utils.attrs import swapped
 
 _UNSUPPORTED = ("inference_context", "inference_params", "attention_bias", "extract_layer_indices")
 
@@ -36,15 +37,13 @@ def run_block(forward: Callable[..., Tensor], call: BoundArguments, layout: Layo
         mask = given["attention_mask"]
         if layout.cp > 1 and mask is not None and mask.shape[-2] == tokens:
             given["attention_mask"] = mask.index_select(-2, own)
-    received = block.input_tensor
+    tile = block.input_tensor
     if block.pre_process:
         given["hidden_states"] = tiles.move(_rows(x, order), tp, None, tiling)
     else:
-        block.input_tensor = x.view(tokens // tiling.rows, x.shape[1], -1)
-    try:
+        tile = x.view(tokens // tiling.rows, x.shape[1], -1)
+    with swapped(block, input_tensor=tile):
         x = forward(*call.args, **call.kwargs)
-    finally:
-        block.input_tensor = received
     if block.post_process:
         return _rows(tiles.move(x, tp, tiling, None), None if order is None else order.argsort())
     # The next stage reads the sequence length off this shape.

@@ -1,6 +1,5 @@
 """Where 2D TP and nd-matmul join Megatron. Each follows the groups that were made."""
 
-import copy
 import importlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -128,9 +127,8 @@ _SUMS = "Biases and gains get partial gradients, which it sums only under sequen
 def sum_replicated_gradients(
     original: Call, model: Any, config: Any, *args: Any, **kwargs: Any
 ) -> None:
-    config = copy.copy(config)
-    config.sequence_parallel = True
-    original(model, config, *args, **kwargs)
+    with swapped(config, sequence_parallel=True):
+        original(model, config, *args, **kwargs)
 
 
 @PATCHES.wrap(
