@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext.context_parallel import flags
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.patches.attention import drop_dataloader_mask, is_local
 from mindspeed_ext.patches.context_parallel import attention, batches, dropout, limits
-from mindspeed_ext.patches.fused_ops.attention import drop_dataloader_mask
 from mindspeed_ext.patching import PatchManager
 from mindspeed_ext.process_groups.schemes import ContextScheme
 
@@ -21,7 +21,7 @@ class ContextParallel(Feature):
 
     def prepare_args(self, args: Namespace) -> None:
         limits.check_args(args)
-        if args.context_parallel_size > 1 and limits.is_ours(args):
+        if args.context_parallel_size > 1 and is_local(args):
             drop_dataloader_mask(args)
 
     def validate_args(self, args: Namespace) -> None:

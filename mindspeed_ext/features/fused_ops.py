@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.patches.attention import drop_dataloader_mask
 from mindspeed_ext.patches.fused_ops import (
     attention,
     clipping,
@@ -80,7 +81,7 @@ class FlashAttention(FusedFeature):
 
     def prepare_args(self, args: Namespace) -> None:
         if self.is_on(args):
-            attention.drop_dataloader_mask(args)
+            drop_dataloader_mask(args)
 
 
 class FusedRMSNorm(FusedFeature):

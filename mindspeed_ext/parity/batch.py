@@ -12,7 +12,7 @@ from mindspeed_ext.parity import plain
 from mindspeed_ext.parity.job import Job
 from mindspeed_ext.parity.model import accepted
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patches.context_parallel.batches import packed_indices
+from mindspeed_ext.patches.packing import packed_indices
 
 
 def this_ranks_part(batch: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ Their number and order vary with the pipeline stage, and with expert parallelism
 
 from typing import Any
 
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.utils.log import say_once
 
 State = dict[Any, Any]

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import typing_extensions
 
 from mindspeed_ext import device
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import PatchSet
 
@@ -37,11 +38,6 @@ _NEED_TRITON = tuple(
 )
 _NEED_TE = ("megatron.core.models.vision.vit_layer_specs", "megatron.core.models.multimodal.llava")
 _CUDA_ONLY = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
-
-
-def usable(package: str) -> bool:
-    """Whether a CUDA-only package is installed and the device is CUDA."""
-    return device.current().name == "cuda" and importlib.util.find_spec(package) is not None
 
 
 class _AbsentTriton(ModuleType):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from mindspeed_ext import ops
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext.patches.compatibility.imports import usable
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()

@@ -10,16 +10,11 @@ from mindspeed_ext.context_parallel.documents import Documents
 from mindspeed_ext.context_parallel.masks import MaskSpec, arrange
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
+from mindspeed_ext.patches import attention as local
+from mindspeed_ext.patches.attention import ATTENTION
 from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.context_parallel.dropout import own_draws
-from mindspeed_ext.patches.fused_ops import attention as fused
-from mindspeed_ext.patches.fused_ops.packing import (
-    document_bounds,
-    end_to_end,
-    on_host,
-    side_by_side,
-)
-from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION
+from mindspeed_ext.patches.packing import document_bounds, end_to_end, on_host, side_by_side
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups.groups import ContextGroups
@@ -65,8 +60,8 @@ def _documents(cu_seqlens: Tensor, padded: Tensor | None, tokens: int) -> Docume
 def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor:
     query, key, value = given["query"], given["key"], given["value"]
     mask, packing, size = given["attention_mask"], given["packed_seq_params"], groups.whole.size
-    options = fused.options(module)
-    hidden = MaskSpec(fused.is_causal(module, packed=packing is not None))
+    options = local.options(module)
+    mask_spec = MaskSpec(local.is_causal(module, packed=packing is not None))
     if packing is None and (bounds := document_bounds(mask, query, size)):
         samples = (len(query) * size,) * query.shape[1]
         options["documents"] = (Documents(samples, samples, tuple(bounds)),) * 2
@@ -75,13 +70,15 @@ def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor
         return side_by_side(out[:, 0], len(samples))
     if packing is None:
         if mask is not None:
-            hidden = _arranged(mask, groups, len(query), len(key))
-        return attention(query, key, value, groups, hidden, **options)
+            mask_spec = _arranged(mask, groups, len(query), len(key))
+        return attention(query, key, value, groups, mask_spec, **options)
     options["documents"] = (
         _documents(packing.cu_seqlens_q, packing.cu_seqlens_q_padded, len(query) * size),
         _documents(packing.cu_seqlens_kv, packing.cu_seqlens_kv_padded, len(key) * size),
     )
-    return attention(query[:, None], key[:, None], value[:, None], groups, hidden, **options)[:, 0]
+    return attention(query[:, None], key[:, None], value[:, None], groups, mask_spec, **options)[
+        :, 0
+    ]
 
 
 @PATCHES.wrap(f"{ATTENTION}.forward", reason="Stock sees only this rank's keys.", order=1)
@@ -89,10 +86,10 @@ def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: 
     if "context_kind" not in vars(module):
         return original(module, *args, **kwargs)
     given = bind(original, (module, *args), kwargs).arguments
-    if lacking := fused.unsupported(module, given):
+    if lacking := local.unsupported(module, given):
         raise ConfigError(f"context-parallel attention does not support {lacking}")
     groups = extra.context_groups(module.context_kind)
-    if fused.options(module)["dropout_p"] == 0:
+    if local.options(module)["dropout_p"] == 0:
         return _attend(module, given, groups).flatten(-2).contiguous()
-    with fused.dropout_stream(module), own_draws(groups.whole.index, given["query"].device):
+    with local.dropout_rng(module), own_draws(groups.whole.index, given["query"].device):
         return _attend(module, given, groups).flatten(-2).contiguous()

@@ -5,27 +5,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from mindspeed_ext.context_parallel.documents import Documents, positions
-from mindspeed_ext.ops.transfer import upload
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patches.compatibility.imports import usable
-from mindspeed_ext.patches.context_parallel.limits import is_ours
-from mindspeed_ext.patches.fused_ops.packing import on_host
+from mindspeed_ext.patches.attention import is_local
+from mindspeed_ext.patches.packing import packed_indices
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _UNCUT = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
-
-
-def packed_indices(cu_seqlens: Tensor, tokens: int, size: int, rank: int) -> Tensor:
-    """The tokens that `rank` takes from a packed batch, given its padded cumulative lengths."""
-    bounds = on_host(cu_seqlens)
-    documents = Documents.packed(bounds, bounds, tokens)
-    documents.require_cut(size)
-    indices = positions(documents.slots, range(rank, rank + 1), size)
-    return upload(indices.clone(), cu_seqlens.device)
 
 
 def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +63,7 @@ def one_mean_a_microbatch(original: Callable[..., Any], *args: Any, **kwargs: An
     averages = loss_func and not (
         config.calculate_per_token_loss or call.arguments["collect_non_loss_data"]
     )
-    if config.context_parallel_size == 1 or not averages or not is_ours(config):
+    if config.context_parallel_size == 1 or not averages or not is_local(config):
         return original(*args, **kwargs)
 
     def weighted(output: Any) -> Any:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.compatibility.imports import usable
+from mindspeed_ext.patches.attention import is_local
 from mindspeed_ext.process_groups import schemes
 from mindspeed_ext.process_groups.divisibility import require_divisible
 from mindspeed_ext.process_groups.groups import ContextGroups
@@ -21,11 +21,6 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "softmax_type": ("vanilla", "use vanilla"),
     "attn_logit_softcapping": (None, "train without it"),
 }
-
-
-def is_ours(values: Any) -> bool:
-    """Whether arguments or a config lead to local attention, rather than Transformer Engine's."""
-    return getattr(values, "transformer_impl", "") == "local" or not usable("transformer_engine")
 
 
 def _refuse_fields(values: Any) -> None:
@@ -48,7 +43,7 @@ def check_args(args: Namespace) -> None:
     dynamic = any(vars(args).get(name) for name in _FIXED if name.endswith("context_parallel"))
     if getattr(args, "context_parallel_size", 1) == 1 and not dynamic:
         return
-    if is_ours(args):
+    if is_local(args):
         _refuse_fields(args)
         return
     names = "context_parallel_algo", "ulysses_degree_in_cp", "cp_window_size"

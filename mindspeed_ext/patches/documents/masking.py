@@ -13,10 +13,9 @@ from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patches.context_parallel.limits import is_ours
+from mindspeed_ext.patches.attention import ATTENTION, is_local
 from mindspeed_ext.patches.documents import batches, relay
-from mindspeed_ext.patches.fused_ops.packing import document_bounds, end_to_end, side_by_side
-from mindspeed_ext.patches.megatron_fixes.windows import ATTENTION
+from mindspeed_ext.patches.packing import document_bounds, end_to_end, side_by_side
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
@@ -27,7 +26,7 @@ _REASON = "Its layers need the documents' bounds, since the loader builds no mas
 def prepare_args(args: Namespace) -> None:
     if not args.reset_attention_mask:
         return
-    if not is_ours(args):
+    if not is_local(args):
         raise ConfigError(
             "Transformer Engine's causal attention ignores --reset-attention-mask; "
             "pass --transformer-impl local"

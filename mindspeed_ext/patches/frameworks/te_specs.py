@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

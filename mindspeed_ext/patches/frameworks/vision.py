@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.patches.compatibility.imports import usable
-from mindspeed_ext.patches.context_parallel.batches import packed_indices
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patches.frameworks import te_specs
+from mindspeed_ext.patches.packing import packed_indices
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

@@ -12,7 +12,7 @@ from mindspeed_ext import ops
 from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patches.fused_ops.packing import on_host
+from mindspeed_ext.patches.packing import on_host
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()

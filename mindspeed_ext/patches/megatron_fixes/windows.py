@@ -7,11 +7,11 @@ from torch import Tensor
 
 from mindspeed_ext.ops.masks import Band, hidden_mask
 from mindspeed_ext.patches import changes
+from mindspeed_ext.patches.attention import ATTENTION
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
-ATTENTION = "megatron.core.transformer.dot_product_attention.DotProductAttention"
 
 
 @PATCHES.wrap(

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches.compatibility.imports import usable
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.sharded_optimizer.cpu_adam import CpuAdamW
 

@@ -87,7 +87,7 @@ def _packed_and_masked():
     from megatron.core.packed_seq_params import PackedSeqParams
 
     from mindspeed_ext.parity.batch import this_ranks_part
-    from mindspeed_ext.patches.context_parallel.batches import packed_indices
+    from mindspeed_ext.patches.packing import packed_indices
 
     ends = torch.tensor([0, 8, 32], dtype=torch.int32)
     packing = PackedSeqParams("thd", ends, ends, max_seqlen_q=24, max_seqlen_kv=24)

@@ -1,13 +1,13 @@
 """Packed sequences: Megatron's, which may have padding after each, and a microbatch's documents."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mindspeed_ext.context_parallel.documents import Documents, positions
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.transfer import upload
@@ -56,17 +56,8 @@ def _rows(cu_seqlens: Tensor, slots: list[int], tokens: int, device: torch.devic
     bounds = on_host(cu_seqlens)
     if slots == bounds and bounds[-1] == tokens:
         return None
-    lengths = [end - start for start, end in pairwise(bounds)]
-    room = [end - start for start, end in pairwise(slots)]
-    fits = len(room) == len(lengths) and all(
-        0 <= n <= m for n, m in zip(lengths, room, strict=True)
-    )
-    if not fits or slots[-1] > tokens:
-        raise ConfigError(
-            f"packed sequences with cu_seqlens {bounds}, padded to {slots}, "
-            f"do not fit {tokens} tokens"
-        )
-    runs = [np.arange(start, start + n) for start, n in zip(slots, lengths, strict=False)]
+    lengths = Documents.packed(bounds, slots, tokens).lengths
+    runs = [np.arange(start, start + n) for start, n in zip(slots, lengths, strict=True)]
     return upload(np.concatenate(runs), device)
 
 
@@ -88,6 +79,15 @@ def attend_packed(
         cu_seqlens_q=on_host(packing.cu_seqlens_q),
         cu_seqlens_kv=on_host(packing.cu_seqlens_kv),
     )
-    return (
-        out if rows_q is None else out.new_zeros(tokens, *out.shape[1:]).index_copy_(0, rows_q, out)
-    )
+    if rows_q is None:
+        return out
+    return out.new_zeros(tokens, *out.shape[1:]).index_copy_(0, rows_q, out)
+
+
+def packed_indices(cu_seqlens: Tensor, tokens: int, size: int, rank: int) -> Tensor:
+    """The tokens that `rank` takes from a packed batch, given its padded cumulative lengths."""
+    bounds = on_host(cu_seqlens)
+    documents = Documents.packed(bounds, bounds, tokens)
+    documents.require_cut(size)
+    indices = positions(documents.slots, range(rank, rank + 1), size)
+    return upload(indices.clone(), cu_seqlens.device)
