@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import ClassVar
 
-from mindspeed_ext.patching import PatchManager
+from mindspeed_ext.patching import PatchManager, PatchSet
 
 
 class Feature:
@@ -12,6 +12,8 @@ class Feature:
     name: ClassVar[str]
     #: The lowest `--optimization-level` that includes this feature.
     level: ClassVar[int] = 2
+    #: What `register_patches` registers, in this order, unless it is overridden.
+    patch_sets: ClassVar[tuple[PatchSet, ...]] = ()
 
     def register_args(self, parser: ArgumentParser) -> None:
         """Add flags to Megatron's parser."""
@@ -31,6 +33,8 @@ class Feature:
 
         The patches of the later run take the place of the earlier ones.
         """
+        for patch_set in self.patch_sets:
+            patch_set.register(patch_manager)
 
     def in_level(self, args: Namespace) -> bool:
         """Whether `--optimization-level` includes this feature."""

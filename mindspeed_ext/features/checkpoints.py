@@ -13,14 +13,21 @@ from mindspeed_ext.patches.checkpoints import (
     unpickling,
     vocabulary,
 )
-from mindspeed_ext.patching import PatchManager
-
-_MODULES = (loading, saving, trackers, unpickling, resharding, reshardable, tied_output, vocabulary)
 
 
 class Checkpoints(Feature):
     name = "checkpoints"
     level = 0
+    patch_sets = (
+        loading.PATCHES,
+        saving.PATCHES,
+        trackers.PATCHES,
+        unpickling.PATCHES,
+        resharding.PATCHES,
+        reshardable.PATCHES,
+        tied_output.PATCHES,
+        vocabulary.PATCHES,
+    )
 
     def register_args(self, parser: ArgumentParser) -> None:
         parser.add_argument_group("mindspeed_ext checkpoints").add_argument(
@@ -36,7 +43,3 @@ class Checkpoints(Feature):
 
     def validate_args(self, args: Namespace) -> None:
         reshardable.check(args)
-
-    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in _MODULES:
-            module.PATCHES.register(patch_manager)

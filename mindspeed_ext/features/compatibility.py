@@ -46,12 +46,11 @@ class Compatibility(Feature):
             raise ConfigError(f"--optimization-level is {args.optimization_level!r}, not 0, 1 or 2")
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        here = device.current()
-        for patch_set in here.patches:
+        for patch_set in device.current().patches:
             patch_set.register(patch_manager)
         for module in (imports, private_names, datasets, kernels, norms, without_te):
             module.PATCHES.register(patch_manager)
-        if here.name == "cpu":
+        if device.current().name == "cpu":
             on_cpu.PATCHES.register(patch_manager)
 
 

@@ -6,7 +6,6 @@ from mindspeed_ext.context_parallel import flags
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.attention import drop_dataloader_mask, is_local
 from mindspeed_ext.patches.context_parallel import attention, batches, dropout, limits
-from mindspeed_ext.patching import PatchManager
 from mindspeed_ext.process_groups.schemes import ContextScheme
 
 
@@ -15,6 +14,7 @@ class ContextParallel(Feature):
 
     name = "context-parallel"
     level = 0
+    patch_sets = (attention.PATCHES, batches.PATCHES, dropout.PATCHES)
 
     def register_args(self, parser: ArgumentParser) -> None:
         flags.add_flags(parser)
@@ -26,7 +26,3 @@ class ContextParallel(Feature):
 
     def validate_args(self, args: Namespace) -> None:
         ContextScheme.of(vars(args))
-
-    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (attention, batches, dropout):
-            module.PATCHES.register(patch_manager)

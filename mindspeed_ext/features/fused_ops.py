@@ -21,7 +21,7 @@ from mindspeed_ext.patches.fused_ops import (
     rope,
     syncs,
 )
-from mindspeed_ext.patching import PatchManager, PatchSet
+from mindspeed_ext.patching import PatchManager
 
 
 def _captures_graphs(args: Namespace) -> bool:
@@ -33,7 +33,6 @@ class FusedFeature(Feature):
     """On from level 1, or at any level by its MindSpeed flag. Decided anew on every call."""
 
     level = 1
-    patch_sets: ClassVar[tuple[PatchSet, ...]]
     flag: ClassVar[str | None] = None
     #: False if it moves parameters or waits for the device, which a captured graph cannot follow.
     suits_cuda_graphs: ClassVar[bool] = True
@@ -122,10 +121,7 @@ class FusedExperts(FusedFeature):
     """Token permutation, and all local experts as one grouped product."""
 
     name = "fused-experts"
-    patch_sets = (
-        experts.PATCHES,
-        permutation.PATCHES,
-    )
+    patch_sets = (experts.PATCHES, permutation.PATCHES)
 
 
 class FusedLoss(FusedFeature):

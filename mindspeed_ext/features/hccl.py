@@ -7,21 +7,18 @@ from mindspeed_ext.hccl import flags
 from mindspeed_ext.hccl.config import Config
 from mindspeed_ext.hccl.job import Job
 from mindspeed_ext.patches.hccl import options
-from mindspeed_ext.patching import PatchManager
 
 
 class HcclOptions(Feature):
     name = "hccl-options"
     level = 0  # Megatron's own options do not work on an NPU
+    patch_sets = (options.PATCHES,)
 
     def register_args(self, parser: ArgumentParser) -> None:
         flags.add_option_flags(parser)
 
     def validate_args(self, args: Namespace) -> None:
         Config.from_args(args)
-
-    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        options.PATCHES.register(patch_manager)
 
 
 class HcclBuffers(Feature):

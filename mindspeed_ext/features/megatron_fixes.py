@@ -21,35 +21,31 @@ from mindspeed_ext.patches.megatron_fixes import (
     validation,
     windows,
 )
-from mindspeed_ext.patching import PatchManager
 
 
 class MegatronFixes(Feature):
     name = "megatron-fixes"
     level = 0
+    patch_sets = (
+        torch_optimizers.PATCHES,
+        windows.PATCHES,
+        buckets.PATCHES,
+        instances.PATCHES,
+        store.PATCHES,
+        gradients.PATCHES,
+        losses.PATCHES,
+        model_flags.PATCHES,
+        mtp.PATCHES,
+        optimizer_step.PATCHES,
+        recompute.PATCHES,
+        residuals.PATCHES,
+        router.PATCHES,
+        sharding.PATCHES,
+        stages.PATCHES,
+        validation.PATCHES,
+    )
 
     def prepare_args(self, args: Namespace) -> None:
         model_flags.refuse_contradictions(args)
         model_flags.drop_single_virtual_stage(args)
         setattr(args, residuals.TAKES_EFFECT, True)
-
-    def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
-        for module in (
-            torch_optimizers,
-            windows,
-            buckets,
-            instances,
-            store,
-            gradients,
-            losses,
-            model_flags,
-            mtp,
-            optimizer_step,
-            recompute,
-            residuals,
-            router,
-            sharding,
-            stages,
-            validation,
-        ):
-            module.PATCHES.register(patch_manager)

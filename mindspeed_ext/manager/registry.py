@@ -3,6 +3,7 @@
 from importlib.metadata import entry_points
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.features import fused_ops
 from mindspeed_ext.features.agreement import Agreement
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.features.checkpoints import Checkpoints
@@ -12,17 +13,6 @@ from mindspeed_ext.features.dist_train import DistTrain
 from mindspeed_ext.features.documents import Documents
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.frameworks import Frameworks
-from mindspeed_ext.features.fused_ops import (
-    CpuTuning,
-    FewerSyncs,
-    FlashAttention,
-    FusedAdamW,
-    FusedExperts,
-    FusedLoss,
-    FusedRMSNorm,
-    FusedRope,
-    FusedSwiGLU,
-)
 from mindspeed_ext.features.hccl import HcclBuffers, HcclOptions
 from mindspeed_ext.features.high_availability import HighAvailability
 from mindspeed_ext.features.megatron_fixes import MegatronFixes
@@ -38,15 +28,15 @@ BUILT_IN: list[type[Feature]] = [
     Agreement,
     Ascend,
     Frameworks,
-    FlashAttention,
-    FusedRMSNorm,
-    FusedSwiGLU,
-    FusedRope,
-    FusedExperts,
-    FusedLoss,
-    FusedAdamW,
-    FewerSyncs,
-    CpuTuning,
+    fused_ops.FlashAttention,
+    fused_ops.FusedRMSNorm,
+    fused_ops.FusedSwiGLU,
+    fused_ops.FusedRope,
+    fused_ops.FusedExperts,
+    fused_ops.FusedLoss,
+    fused_ops.FusedAdamW,
+    fused_ops.FewerSyncs,
+    fused_ops.CpuTuning,
     Documents,
     ContextParallel,
     TensorParallel2D,
