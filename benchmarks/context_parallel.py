@@ -42,7 +42,7 @@ def ours(
     from mindspeed_ext.context_parallel.masks import MaskSpec
 
     team = groups(kind)
-    attend = partial(attention, groups=team, hidden=MaskSpec(causal=True), scale=size**-0.5)
+    attend = partial(attention, groups=team, mask_spec=MaskSpec(causal=True), scale=size**-0.5)
     return step(attend, (sequence // team.whole.size, 1, heads, size))
 
 

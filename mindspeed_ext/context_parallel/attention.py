@@ -9,8 +9,9 @@ from torch import Tensor
 from mindspeed_ext.context_parallel import ring, ulysses
 from mindspeed_ext.context_parallel.documents import Documents
 from mindspeed_ext.context_parallel.masks import MaskSpec
-from mindspeed_ext.context_parallel.tiles import FULL, Window
+from mindspeed_ext.context_parallel.tiles import Window
 from mindspeed_ext.ops.checks import require
+from mindspeed_ext.ops.masks import FULL
 from mindspeed_ext.process_groups.divisibility import require_divisible
 from mindspeed_ext.process_groups.groups import ContextGroups
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.context_parallel.documents import Documents, Run
-from mindspeed_ext.ops.masks import MAX_PACKED_SEQUENCES
+from mindspeed_ext.ops.masks import CAUSAL, FULL, MAX_PACKED_SEQUENCES
 from mindspeed_ext.ops.transfer import upload
 
 #: How far a query sees to the left and to the right; -1 is no bound.
 Window = tuple[int, int]
-FULL, CAUSAL = (-1, -1), (-1, 0)
 
 
 class Rows:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_ext.ops import checks
+from mindspeed_ext.ops.masks import FULL, AttentionSpec
 
 __all__ = [
     "adamw",
@@ -81,24 +82,15 @@ def attention(
     -1 for no bound. `mask` is boolean, True where hidden, and broadcasts to [b, 1, sq, skv]. The
     three combine; a query that sees no key gives zeros. Dropout draws from the device's default
     generator.
-
-    A backend receives the lengths as lists of ints, both or neither, and a 4-D mask or none.
     """
     bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
     bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
     checks.attention(query, key, value, window, bounds_q, bounds_kv, dropout_p)
-    return _backend(query).attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        causal=causal,
-        window=window,
-        mask=checks.attention_mask(mask, query, key),
-        cu_seqlens_q=bounds_q,
-        cu_seqlens_kv=bounds_kv,
-        dropout_p=dropout_p,
-    )
+    left, right = window or FULL
+    bounds = bounds_q or [0, len(query)], bounds_kv or [0, len(key)]
+    mask = checks.attention_mask(mask, query, key)
+    spec = AttentionSpec(scale, (left, 0 if causal else right), mask, bounds, dropout_p)
+    return _backend(query).attention(query, key, value, spec)
 
 
 def attention_block(
@@ -127,16 +119,10 @@ def attention_block(
     q, k, v = (x.squeeze(1) if bounds_q else x for x in (query, key, value))
     checks.attention(q, k, v, window, bounds_q, bounds_kv, dropout_p)
     checks.require(query.dim() == 4, "attention_block takes four dimensions", query=query)
-    return _backend(query).attention_block(
-        query.detach(),
-        key.detach(),
-        value.detach(),
-        scale=scale,
-        window=window,
-        mask=checks.attention_mask(mask, q, k),
-        bounds=(bounds_q or [0, len(query)], bounds_kv or [0, len(key)]),
-        dropout_p=dropout_p,
-    )
+    left, right = window or FULL
+    bounds = bounds_q or [0, len(query)], bounds_kv or [0, len(key)]
+    spec = AttentionSpec(scale, (left, right), checks.attention_mask(mask, q, k), bounds, dropout_p)
+    return _backend(query).attention_block(query.detach(), key.detach(), value.detach(), spec)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, grad_buffer: Tensor | None = None) -> Tensor:
@@ -177,7 +163,7 @@ def grouped_linear(
     into those, and autograd gets uninitialised placeholders so that its hooks still fire.
     """
     checks.grouped_linear(x, weights, counts, grad_buffers)
-    return _backend(x).grouped_linear(x, weights, counts, grad_buffers=grad_buffers)
+    return _backend(x).grouped_linear(x, weights, counts, grad_buffers)
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
@@ -229,9 +215,7 @@ def cross_entropy(
     spreads `label_smoothing` over the other vocab - 1 entries. `logits` is left unchanged.
     """
     checks.cross_entropy(logits, target, label_smoothing)
-    return _backend(logits).cross_entropy(
-        logits, target, group=group, label_smoothing=label_smoothing
-    )
+    return _backend(logits).cross_entropy(logits, target, group, label_smoothing)
 
 
 def adamw(
@@ -250,15 +234,5 @@ def adamw(
     """One AdamW step, in place. `steps`, torch.optim's per-parameter counters, go up by one."""
     checks.adamw(params, grads, exp_avgs, exp_avg_sqs, steps)
     if params:
-        _backend(params[0]).adamw(
-            params,
-            grads,
-            exp_avgs,
-            exp_avg_sqs,
-            steps,
-            lr=lr,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-        )
+        rates = dict(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+        _backend(params[0]).adamw(params, grads, exp_avgs, exp_avg_sqs, steps, **rates)

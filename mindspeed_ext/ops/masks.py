@@ -5,10 +5,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+#: Windows: how far a query sees to the left and to the right, where -1 is no bound.
+FULL, CAUSAL = (-1, -1), (-1, 0)
 #: The log of the sum of weights for a query that sees no key. Finite, so that differences are too.
 BLIND = -1e30
 #: The most packed sequences in one call of an NPU's kernel.
 MAX_PACKED_SEQUENCES = 1024
+
+
+class AttentionSpec(NamedTuple):
+    """The checked options of one attention call, as a backend receives them."""
+
+    scale: float
+    #: Causal attention has 0 on the right.
+    window: tuple[int, int]
+    #: With four dimensions.
+    mask: Tensor | None
+    #: The cumulative lengths of the queries and of the keys, packed or not.
+    bounds: tuple[list[int], list[int]]
+    dropout_p: float
 
 
 class Band(NamedTuple):
@@ -20,11 +35,9 @@ class Band(NamedTuple):
     high: int
 
     @classmethod
-    def of(cls, sq: int, skv: int, causal: bool, window: tuple[int, int] | None) -> "Band":
-        """The band of `ops.attention`'s arguments. A bound that hides nothing is -sq or skv."""
-        left, right = window or (-1, -1)
-        if causal:
-            right = 0
+    def of(cls, sq: int, skv: int, window: tuple[int, int]) -> "Band":
+        """The band of a window. A bound that hides nothing is -sq or skv."""
+        left, right = window
         low, high = skv - sq - left, skv - sq + right
         return cls(
             sq,

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindspeed_ext.context_parallel.documents import Documents, positions
-from mindspeed_ext.context_parallel.tiles import CAUSAL, FULL, tiles
-from mindspeed_ext.ops.masks import Band
+from mindspeed_ext.context_parallel.tiles import tiles
+from mindspeed_ext.ops.masks import CAUSAL, FULL, Band
 from tests.context_parallel.cases import held
 from tests.ops.formulas import quick
 
@@ -18,7 +18,7 @@ chunks_and_padding = st.lists(
 
 
 def _seen(sq, skv, window):
-    return ~Band.of(sq, skv, False, window).hidden(slice(0, sq), slice(0, skv), CPU)
+    return ~Band.of(sq, skv, window).hidden(slice(0, sq), slice(0, skv), CPU)
 
 
 def _covered(documents, window, rank, source, size):

@@ -147,14 +147,14 @@ def test_autocast_does_not_lower_the_precision():
 
 
 @pytest.mark.parametrize(
-    ("causal", "window", "documents", "most"),
-    [(True, None, False, 0.55), (True, (127, 0), False, 0.07), (False, None, True, 0.13)],
+    ("window", "documents", "most"),
+    [((-1, 0), False, 0.55), ((127, 0), False, 0.07), ((-1, -1), True, 0.13)],
 )
-def test_hidden_keys_are_skipped(causal, window, documents, most):
+def test_hidden_keys_are_skipped(window, documents, most):
     size = 4096
     document = torch.arange(size) // 512
     mask = (document[:, None] != document)[None, None] if documents else None
-    segment = blocks.Segment(0, 0, Band.of(size, size, causal, window))
+    segment = blocks.Segment(0, 0, Band.of(size, size, window))
     visited = sum(
         (block.rows.stop - block.rows.start) * (block.keys.stop - block.keys.start)
         for block in blocks.cut([segment], mask, 1, 1, 1, torch.device("cpu"))

@@ -3,6 +3,7 @@
 An input that a kernel does not take, on this GPU and this torch, goes to the portable backend.
 """
 
+# ruff: noqa: F401
 from mindspeed_ext.ops.cuda.flash import attention
 from mindspeed_ext.ops.cuda.flash_block import attention_block
 from mindspeed_ext.ops.cuda.loss import cross_entropy
@@ -10,18 +11,3 @@ from mindspeed_ext.ops.cuda.permutation import permute_top_k, unpermute
 from mindspeed_ext.ops.cuda.pointwise import rms_norm, rope, swiglu
 from mindspeed_ext.ops.cuda.products import add_weight_gradient, grouped_linear
 from mindspeed_ext.ops.portable import adamw, permute
-
-__all__ = [
-    "adamw",
-    "add_weight_gradient",
-    "attention",
-    "attention_block",
-    "cross_entropy",
-    "grouped_linear",
-    "permute",
-    "permute_top_k",
-    "rms_norm",
-    "rope",
-    "swiglu",
-    "unpermute",
-]

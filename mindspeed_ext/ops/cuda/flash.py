@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mindspeed_ext.ops import portable
 from mindspeed_ext.ops.cuda import limits
+from mindspeed_ext.ops.masks import CAUSAL, FULL, AttentionSpec
 from mindspeed_ext.ops.transfer import upload
 
-FULL, CAUSAL = (-1, -1), (-1, 0)
 # The backward pass of larger heads needs more shared memory than other GPUs have.
 _LARGEST_HEAD = {(8, 0): 256, (9, 0): 256, (10, 0): 256}
 _LARGEST_HEAD_ELSEWHERE = 192
@@ -77,51 +77,27 @@ def restore(lengths: Sequences, x: Tensor, size: int) -> Tensor:
     return x if x.shape[3] == size else x[..., :size]
 
 
-def options(scale: float, window: tuple[int, int]) -> dict[str, Any]:
+def options(spec: AttentionSpec) -> dict[str, Any]:
     """The kernel's windows align the last query with the last key, as ours do."""
-    return {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    left, right = spec.window
+    return {"scale": spec.scale, "window_size_left": left, "window_size_right": right}
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    mask: Tensor | None = None,
-    cu_seqlens_q: list[int] | None = None,
-    cu_seqlens_kv: list[int] | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor:
-    left, right = window or FULL
-    window, packed = (left, 0 if causal else right), query.dim() == 3
+def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    window, packed = spec.window, query.dim() == 3
     # Here `scaled_dot_product_attention` chooses, and may find cuDNN's kernel faster.
     plain = not packed and (window == FULL or (window == CAUSAL and len(query) == len(key)))
     if not takes(query, key, value):
         if query.shape[-2] != key.shape[-2]:  # No other kernel shares keys between heads.
             share = query.shape[-2] // key.shape[-2]
             key, value = (x.repeat_interleave(share, dim=-2) for x in (key, value))
-    elif mask is None and not plain:
-        bounds = cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)]
-        if takes_window(window, lengths := sequences(*bounds, query.device)):
-            inputs = operands(
-                lengths, *(x.unsqueeze(1) if packed else x for x in (query, key, value))
-            )
+    elif spec.mask is None and not plain:
+        lengths = sequences(*spec.bounds, query.device)
+        if takes_window(window, lengths):
+            inputs = (x.unsqueeze(1) if packed else x for x in (query, key, value))
             out, *_ = torch.ops.aten._flash_attention_forward(
-                *inputs, *lengths, dropout_p, False, False, **options(scale, window)
+                *operands(lengths, *inputs), *lengths, spec.dropout_p, False, False, **options(spec)
             )
             out = restore(lengths, out, value.shape[-1])
             return out.squeeze(1) if packed else out
-    return portable.attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        window=window,
-        mask=mask,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_kv=cu_seqlens_kv,
-        dropout_p=dropout_p,
-    )
+    return portable.attention(query, key, value, spec)

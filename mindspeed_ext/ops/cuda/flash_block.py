@@ -8,21 +8,15 @@ from torch.nn.attention import SDPBackend
 
 from mindspeed_ext.ops import portable
 from mindspeed_ext.ops.cuda import flash, limits
-from mindspeed_ext.ops.masks import BLIND
+from mindspeed_ext.ops.masks import BLIND, CAUSAL, FULL, AttentionSpec
 
 Block = tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]
 # cuDNN builds a plan for each shape, so it is not given the odd lengths of documents.
 _CUDNN_MULTIPLE = 512
 
 
-def _flash(
-    inputs: tuple[Tensor, ...],
-    lengths: flash.Sequences,
-    scale: float,
-    window: tuple[int, int],
-    dropout_p: float,
-) -> Block:
-    options = flash.options(scale, window)
+def _flash(inputs: tuple[Tensor, ...], lengths: flash.Sequences, spec: AttentionSpec) -> Block:
+    options, dropout_p = flash.options(spec), spec.dropout_p
     out, stored, *random, _ = torch.ops.aten._flash_attention_forward(
         *flash.operands(lengths, *inputs), *lengths, dropout_p, False, False, **options
     )
@@ -79,25 +73,13 @@ def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: fl
     return out.permute(2, 0, 1, 3), stored.view(*shape[:3], 1).permute(2, 0, 1, 3), gradients
 
 
-def attention_block(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    window: tuple[int, int] | None,
-    mask: Tensor | None,
-    bounds: tuple[list[int], list[int]],
-    dropout_p: float,
-) -> Block:
-    inputs, window = (query, key, value), (*(window or flash.FULL),)
-    if mask is None and flash.takes(*inputs):
-        lengths, causal = flash.sequences(*bounds, query.device), window == flash.CAUSAL
-        plain = not lengths.packed and (causal or window == flash.FULL)
-        if plain and _torch_prefers_cudnn(inputs, causal, dropout_p):
-            return _cudnn(inputs, scale, causal, dropout_p)
-        if flash.takes_window(window, lengths):
-            return _flash(inputs, lengths, scale, window, dropout_p)
-    return portable.attention_block(
-        *inputs, scale=scale, window=window, mask=mask, bounds=bounds, dropout_p=dropout_p
-    )
+def attention_block(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Block:
+    inputs = query, key, value
+    if spec.mask is None and flash.takes(*inputs):
+        lengths, causal = flash.sequences(*spec.bounds, query.device), spec.window == CAUSAL
+        plain = not lengths.packed and (causal or spec.window == FULL)
+        if plain and _torch_prefers_cudnn(inputs, causal, spec.dropout_p):
+            return _cudnn(inputs, spec.scale, causal, spec.dropout_p)
+        if flash.takes_window(spec.window, lengths):
+            return _flash(inputs, lengths, spec)
+    return portable.attention_block(*inputs, spec)

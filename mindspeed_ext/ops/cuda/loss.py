@@ -55,13 +55,9 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    group: dist.ProcessGroup | None = None,
-    label_smoothing: float = 0.0,
+    logits: Tensor, target: Tensor, group: dist.ProcessGroup | None, smoothing: float
 ) -> Tensor:
-    if label_smoothing or not compiled.pays(logits):
-        return portable.cross_entropy(logits, target, group=group, label_smoothing=label_smoothing)
+    if smoothing or not compiled.pays(logits):
+        return portable.cross_entropy(logits, target, group, smoothing)
     rows = logits.reshape(-1, logits.shape[-1])
     return _CrossEntropy.apply(rows, target.reshape(-1), group).view(target.shape)

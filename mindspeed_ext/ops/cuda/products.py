@@ -79,11 +79,7 @@ def _grouping_pays(x: Tensor, weights: Sequence[Tensor]) -> bool:
 
 
 def grouped_linear(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    counts: Sequence[int],
-    *,
-    grad_buffers: Sequence[Tensor] | None = None,
+    x: Tensor, weights: Sequence[Tensor], counts: Sequence[int], buffers: Sequence[Tensor] | None
 ) -> Tensor:
     kernels = _GroupedMatmul() if _grouping_pays(x, weights) else LoopKernels(add_weight_gradient)
-    return GroupedLinear.apply(kernels, x, counts, grad_buffers, *weights)
+    return GroupedLinear.apply(kernels, x, counts, buffers, *weights)

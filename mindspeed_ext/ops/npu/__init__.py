@@ -4,6 +4,7 @@ An input outside an operator's documented limits goes to the portable backend, o
 Nothing here waits for the device.
 """
 
+# ruff: noqa: F401
 from mindspeed_ext.ops.npu.flash import attention
 from mindspeed_ext.ops.npu.flash_block import attention_block
 from mindspeed_ext.ops.npu.loss import cross_entropy
@@ -11,18 +12,3 @@ from mindspeed_ext.ops.npu.permutation import permute_top_k, unpermute
 from mindspeed_ext.ops.npu.pointwise import rms_norm, rope, swiglu
 from mindspeed_ext.ops.npu.products import add_weight_gradient, grouped_linear
 from mindspeed_ext.ops.portable import adamw, permute
-
-__all__ = [
-    "adamw",
-    "add_weight_gradient",
-    "attention",
-    "attention_block",
-    "cross_entropy",
-    "grouped_linear",
-    "permute",
-    "permute_top_k",
-    "rms_norm",
-    "rope",
-    "swiglu",
-    "unpermute",
-]

@@ -1,7 +1,6 @@
 """Attention through `npu_fusion_attention`."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext.ops import portable
-from mindspeed_ext.ops.masks import MAX_PACKED_SEQUENCES, Band, hidden_mask
+from mindspeed_ext.ops.masks import FULL, MAX_PACKED_SEQUENCES, AttentionSpec, Band, hidden_mask
 from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.npu.limits import fusable
 
@@ -28,18 +27,15 @@ def _compressed_mask(device: torch.device) -> Tensor:
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(diagonal=1)
 
 
-def _sparsity(
-    bands: list[Band], causal: bool, window: tuple[int, int] | None, device: torch.device
-) -> dict[str, Any]:
-    """The operator's arguments that hide what `causal` and `window` hide in these sequences."""
+def _sparsity(bands: list[Band], window: tuple[int, int], device: torch.device) -> dict[str, Any]:
+    """The operator's arguments that hide what `window` hides in these sequences."""
     if all(band.is_full for band in bands):
         return {}
     masked = {"atten_mask": _compressed_mask(device)}
-    if causal and all(band.low == -band.sq for band in bands):
+    if window[1] == 0 and all(band.low == -band.sq for band in bands):
         return {**masked, "sparse_mode": _CAUSAL}
-    left, right = (_UNBOUNDED if bound < 0 else bound for bound in window or (-1, -1))
-    reach = {"pre_tockens": left, "next_tockens": 0 if causal else right}
-    return {**masked, **reach, "sparse_mode": _BAND}
+    left, right = (_UNBOUNDED if bound < 0 else bound for bound in window)
+    return {**masked, "pre_tockens": left, "next_tockens": right, "sparse_mode": _BAND}
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -64,12 +60,10 @@ def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def bands_of(
-    bounds_q: list[int], bounds_kv: list[int], causal: bool, window: tuple[int, int] | None
-) -> list[Band]:
+def bands_of(spec: AttentionSpec) -> list[Band]:
     """The band of each sequence that has any tokens."""
-    spans = zip(pairwise(bounds_q), pairwise(bounds_kv), strict=True)
-    return [Band.of(b - a, d - c, causal, window) for (a, b), (c, d) in spans if a < b or c < d]
+    spans = zip(*map(pairwise, spec.bounds), strict=True)
+    return [Band.of(b - a, d - c, spec.window) for (a, b), (c, d) in spans if a < b or c < d]
 
 
 def packable(bands: list[Band]) -> bool:
@@ -80,8 +74,7 @@ def packable(bands: list[Band]) -> bool:
 def masking(
     bands: list[Band],
     packed: bool,
-    causal: bool,
-    window: tuple[int, int] | None,
+    window: tuple[int, int],
     mask: Tensor | None,
     device: torch.device,
 ) -> tuple[dict[str, Any], Tensor | None]:
@@ -91,30 +84,24 @@ def masking(
             "actual_seq_qlen": list(accumulate(band.sq for band in bands)),
             "actual_seq_kvlen": list(accumulate(band.skv for band in bands)),
         }
-        return lengths | _sparsity(bands, causal, window, device), None
+        return lengths | _sparsity(bands, window, device), None
     irregular = mask is not None or bands[0].high < 0
     hidden = hidden_mask(bands[0], mask, device) if irregular else None
     if hidden is None:
-        return _sparsity(bands, causal, window, device), None
+        return _sparsity(bands, window, device), None
     # The operator defines no result for a query that sees no key, so its row is opened.
     blind = hidden.all(dim=3, keepdim=True)
     options = {"atten_mask": (hidden & ~blind).contiguous(), "sparse_mode": _FULL_MASK}
     return options, blind.permute(2, 0, 1, 3)
 
 
-def _in_two_calls(
-    attend: Callable[..., Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *bounds: list[int],
-) -> Tensor:
-    middle = len(bounds[0]) // 2
+def _in_two_calls(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    middle = len(spec.bounds[0]) // 2
     outs = []
-    for q, kv in ([b[: middle + 1] for b in bounds], [b[middle:] for b in bounds]):
+    for q, kv in ([b[: middle + 1] for b in spec.bounds], [b[middle:] for b in spec.bounds]):
         inputs = query[q[0] : q[-1]], key[kv[0] : kv[-1]], value[kv[0] : kv[-1]]
         from_zero = [n - q[0] for n in q], [n - kv[0] for n in kv]
-        outs.append(attend(*inputs, cu_seqlens_q=from_zero[0], cu_seqlens_kv=from_zero[1]))
+        outs.append(attention(*inputs, spec._replace(bounds=from_zero)))
     return torch.cat(outs)
 
 
@@ -122,44 +109,18 @@ def _in_two_calls(
 def _masking_of(mask: Tensor, band: Band) -> tuple[dict[str, Any], Tensor | None]:
     """The operator keeps its full-size mask for the backward pass, so all layers share one."""
     with torch.inference_mode(False):
-        return masking([band], False, False, None, mask, mask.device)
+        return masking([band], False, FULL, mask, mask.device)
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    mask: Tensor | None = None,
-    cu_seqlens_q: list[int] | None = None,
-    cu_seqlens_kv: list[int] | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor:
-    packed = cu_seqlens_q is not None
-    bounds = (cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)])
-    bands = bands_of(*bounds, causal, window)
+def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    packed, bands = query.dim() == 3, bands_of(spec)
     if len(bands) > MAX_PACKED_SEQUENCES:
-        attend = partial(attention, scale=scale, causal=causal, window=window, dropout_p=dropout_p)
-        return _in_two_calls(attend, query, key, value, *bounds)
+        return _in_two_calls(query, key, value, spec)
     if not fits(query, key, value) or (packed and not packable(bands)):
-        return portable.attention(
-            query,
-            key,
-            value,
-            scale=scale,
-            causal=causal,
-            window=window,
-            mask=mask,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            dropout_p=dropout_p,
-        )
-    if mask is None:
-        options, blind = masking(bands, packed, causal, window, None, query.device)
+        return portable.attention(query, key, value, spec)
+    if spec.mask is None:
+        options, blind = masking(bands, packed, spec.window, None, query.device)
     else:
-        options, blind = _masking_of(mask, bands[0])
-    out = _fused(query, key, value, scale=scale, keep_prob=1 - dropout_p, **options)
+        options, blind = _masking_of(spec.mask, bands[0])
+    out = _fused(query, key, value, scale=spec.scale, keep_prob=1 - spec.dropout_p, **options)
     return out if blind is None else out.masked_fill(blind, 0)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext.ops import portable
-from mindspeed_ext.ops.masks import BLIND, MAX_PACKED_SEQUENCES, Band
+from mindspeed_ext.ops.masks import BLIND, MAX_PACKED_SEQUENCES, AttentionSpec, Band
 from mindspeed_ext.ops.npu.flash import bands_of, fits, masking, packable
 from mindspeed_ext.ops.transfer import upload
 
@@ -54,38 +54,20 @@ def _by_head(x: Tensor, bands: list[Band]) -> Tensor:
 
 
 def attention_block(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    window: tuple[int, int] | None,
-    mask: Tensor | None,
-    bounds: tuple[list[int], list[int]],
-    dropout_p: float,
+    query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
-    bands = bands_of(*bounds, False, window)
+    bands = bands_of(spec)
     packed = len(bands) > 1
     unpackable = packed and not (packable(bands) and len(bands) <= MAX_PACKED_SEQUENCES)
     if unpackable or not fits(query, key, value):
-        return portable.attention_block(
-            query,
-            key,
-            value,
-            scale=scale,
-            window=window,
-            mask=mask,
-            bounds=bounds,
-            dropout_p=dropout_p,
-        )
-    heads, size = query.shape[2:]
-    causal = window is not None and window[1] == 0
+        return portable.attention_block(query, key, value, spec)
+    scale, (heads, size) = spec.scale, query.shape[2:]
     # Called again for the gradients, so that no copy of the mask lives until then.
-    hide = partial(masking, bands, packed, causal, window, mask, query.device)
+    hide = partial(masking, bands, packed, spec.window, spec.mask, query.device)
     common = {
         "head_num": heads,
         "input_layout": "TND" if packed else "SBH",
-        "keep_prob": 1 - dropout_p,
+        "keep_prob": 1 - spec.dropout_p,
     }
     hidden, blind = hide()
     out, peak, total, _, *random = torch.ops.npu.npu_fusion_attention(
@@ -96,11 +78,7 @@ def attention_block(
     if blind is not None:
         out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, BLIND)
     replay = dict(zip(("seed", "offset", "numels"), random, strict=True))
-    return (
-        out,
-        lse,
-        partial(_gradients, bands, hide, common | replay | {"scale_value": scale}),
-    )
+    return (out, lse, partial(_gradients, bands, hide, common | replay | {"scale_value": scale}))
 
 
 def _gradients(

@@ -64,14 +64,10 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    group: dist.ProcessGroup | None = None,
-    label_smoothing: float = 0.0,
+    logits: Tensor, target: Tensor, group: dist.ProcessGroup | None, smoothing: float
 ) -> Tensor:
-    if label_smoothing or not fusable(logits, dtypes=_DTYPES):
-        return portable.cross_entropy(logits, target, group=group, label_smoothing=label_smoothing)
+    if smoothing or not fusable(logits, dtypes=_DTYPES):
+        return portable.cross_entropy(logits, target, group, smoothing)
     split = group if group is not None and group.size() > 1 else None
     rows = logits.reshape(-1, logits.shape[-1])
     return _CrossEntropy.apply(rows, target.reshape(-1).long(), split).view(target.shape)

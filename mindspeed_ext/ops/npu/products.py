@@ -109,14 +109,10 @@ def _operands(weights: Sequence[Tensor]) -> list[Tensor]:
 
 
 def grouped_linear(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    counts: Sequence[int],
-    *,
-    grad_buffers: Sequence[Tensor] | None = None,
+    x: Tensor, weights: Sequence[Tensor], counts: Sequence[int], buffers: Sequence[Tensor] | None
 ) -> Tensor:
     fits = 1 < len(weights) <= _MAX_GROUPS and max(weights[0].shape) < _INNER_LIMIT
     kernels = (
         _GroupedMatmul() if fits and fusable(x, *weights) else LoopKernels(add_weight_gradient)
     )
-    return GroupedLinear.apply(kernels, x, counts, grad_buffers, *weights)
+    return GroupedLinear.apply(kernels, x, counts, buffers, *weights)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_ext.ops.masks import Band
+from mindspeed_ext.ops.masks import AttentionSpec, Band
 from mindspeed_ext.ops.portable.blocks import Segment
 from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention, Sweep
 
@@ -16,51 +16,27 @@ from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention, Sweep
 _MASKED_ROWS = 1024
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    mask: Tensor | None = None,
-    cu_seqlens_q: list[int] | None = None,
-    cu_seqlens_kv: list[int] | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     packed = query.dim() == 3
     if packed:
         query, key, value = query[:, None], key[:, None], value[:, None]
-    bounds = cu_seqlens_q or [0, len(query)], cu_seqlens_kv or [0, len(key)]
-    segments = _segments(*bounds, causal, window)
     form = kernel_attention if query.device.type == "cuda" else BlockwiseAttention.apply
-    out = form(query, key, value, segments, mask, scale, dropout_p)
+    out = form(query, key, value, _segments(spec), spec.mask, spec.scale, spec.dropout_p)
     return out.squeeze(1) if packed else out
 
 
 def attention_block(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    window: tuple[int, int] | None,
-    mask: Tensor | None,
-    bounds: tuple[list[int], list[int]],
-    dropout_p: float,
+    query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
     """Blockwise on every device: PyTorch's public kernels do not return their statistics."""
-    sweep = Sweep.of(_segments(*bounds, False, window), scale, dropout_p, query)
-    return *sweep.block(mask, query, key, value), partial(sweep.block_gradients, mask)
+    sweep = Sweep.of(_segments(spec), spec.scale, spec.dropout_p, query)
+    return *sweep.block(spec.mask, query, key, value), partial(sweep.block_gradients, spec.mask)
 
 
-def _segments(
-    bounds_q: list[int], bounds_kv: list[int], causal: bool, window: tuple[int, int] | None
-) -> list[Segment]:
+def _segments(spec: AttentionSpec) -> list[Segment]:
     return [
-        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, causal, window))
-        for (q0, q1), (k0, k1) in zip(pairwise(bounds_q), pairwise(bounds_kv), strict=True)
+        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, spec.window))
+        for (q0, q1), (k0, k1) in zip(*map(pairwise, spec.bounds), strict=True)
     ]
 
 

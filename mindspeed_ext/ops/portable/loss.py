@@ -88,11 +88,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    group: dist.ProcessGroup | None = None,
-    label_smoothing: float = 0.0,
+    logits: Tensor, target: Tensor, group: dist.ProcessGroup | None, smoothing: float
 ) -> Tensor:
     rows = logits.reshape(-1, logits.shape[-1])
-    return _CrossEntropy.apply(rows, target.reshape(-1), group, label_smoothing).view(target.shape)
+    return _CrossEntropy.apply(rows, target.reshape(-1), group, smoothing).view(target.shape)

@@ -59,10 +59,6 @@ class LoopKernels(GroupedKernels):
 
 
 def grouped_linear(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    counts: Sequence[int],
-    *,
-    grad_buffers: Sequence[Tensor] | None = None,
+    x: Tensor, weights: Sequence[Tensor], counts: Sequence[int], buffers: Sequence[Tensor] | None
 ) -> Tensor:
-    return GroupedLinear.apply(LoopKernels(), x, counts, grad_buffers, *weights)
+    return GroupedLinear.apply(LoopKernels(), x, counts, buffers, *weights)

@@ -41,7 +41,7 @@ def mask_window(
     **kwargs: Any,
 ) -> Tensor:
     if window := getattr(softmax, "window_size", None):
-        band = Band.of(scores.shape[2], scores.shape[3], False, window)
+        band = Band.of(scores.shape[2], scores.shape[3], window)
         mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
         return softmax.forward_torch_softmax(scores, hidden_mask(band, mask, scores.device))
     return original(softmax, scores, mask, *args, **kwargs)
