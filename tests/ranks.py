@@ -1,5 +1,7 @@
 """Real ranks for tests, and the parity check built on them."""
 
+import pickle
+
 from mindspeed_ext.local_ranks import PRELOAD, RankError, run_ranks
 
 __all__ = ["RankError", "parity_report", "run_ranks"]
@@ -21,10 +23,11 @@ def _train(job):
 
 
 def parity_report(job, train=_train, train_oracle=_train):
-    """Train `job` on its ranks, by `train`, and compare it with one process on stock layers."""
+    """Train `job` on its ranks, by `train`, and compare it with one process at level 0."""
     from mindspeed_ext.parity import compare
 
     oracle = job.oracle()
-    if repr(oracle) not in _oracles:
-        _oracles[repr(oracle)] = run_ranks(train_oracle, 1, oracle)[0]
-    return compare(_oracles[repr(oracle)], run_ranks(train, job.world_size, job))
+    key = repr(oracle), pickle.dumps(train_oracle)
+    if key not in _oracles:
+        _oracles[key] = run_ranks(train_oracle, 1, oracle)[0]
+    return compare(_oracles[key], run_ranks(train, job.world_size, job))

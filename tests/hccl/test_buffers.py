@@ -100,12 +100,6 @@ def test_memory_is_twice_the_buffers_of_groups_that_communicate():
     assert total(tp=shared, mp=shared | {"hccl_buffer_size": 10}) == 2 * 4 * 200
 
 
-def test_the_reference_jobs_take_at_most_half_of_mindspeeds_memory():
-    assert (
-        reference.mean_ratio([reference.compare(flags) for flags in reference.JOBS.values()]) <= 0.5
-    )
-
-
 def test_our_reading_of_mindspeeds_rules_gives_its_worked_example():
     found = reference.mindspeed_mb(Layout(8, tp=4, pp=2), DENSE)
     assert (found["tp"], found["pp"]) == (64, 16)

@@ -1,5 +1,7 @@
 """Each algorithm against one process on stock layers, with other features mixed in."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -92,4 +94,8 @@ def test_matches_one_process(job):
 @slow
 def test_bf16_stays_within_its_rounding():
     halved = job(2, 2, CP, model={"bf16": True, "params_dtype": torch.bfloat16})
-    assert parity_report(halved, train, train).failures(0.1) == []
+    report = parity_report(halved, train, train)
+    assert report.failures(0.1) == []
+    # The steps move a weight by only about 2%, so weights need a bound that standing still breaks.
+    still = parity_report(replace(halved, optimizer={"lr": 0.0}), train, train)
+    assert report.worst["weights"][0] < 0.01 < still.worst["weights"][0]

@@ -166,18 +166,22 @@ def _overlap():
         assert "".join(events) == expected
 
 
-def _in_turn(*checks):
-    for check in checks:
-        check()
+@pytest.mark.lane
+def test_packed_and_masked_batches():
+    run_ranks(_packed_and_masked, 4)
 
 
 @pytest.mark.lane
-def test_packing_masks_and_refusals():
-    run_ranks(_in_turn, 4, _packed_and_masked, _refusals, timeout=300)
+def test_refusals():
+    run_ranks(_refusals, 4)
 
 
-def test_dropout_and_overlap():
-    run_ranks(_in_turn, 4, _dropout, _overlap, timeout=300)
+def test_dropout():
+    run_ranks(_dropout, 4)
+
+
+def test_overlap():
+    run_ranks(_overlap, 4)
 
 
 def test_counted_bytes_follow_the_formulas_of_the_manual():
