@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from mindspeed_ext.dist_train import boundary
 from mindspeed_ext.local_ranks import run_ranks
 
 #: (DP, TP) of the sender and of the receiver.
@@ -12,6 +13,32 @@ SIZES = {"4 KB": ((2, 8, 64), 40), "16 MB": ((2, 1024, 2048), 2)}
 REPEATS = 7
 
 
+def _finish(phases):
+    try:
+        while True:
+            next(phases)
+    except StopIteration as stop:
+        return stop.value
+
+
+class Sender(boundary.Sender):
+    """For use outside a pipeline, which would take both ends through their phases."""
+
+    def send(self, output, samples, gradients, sharded=False):
+        sent = _finish(self.sending(output, samples, gradients, sharded))
+        self.wire.end_batch()
+        return sent
+
+
+class Receiver(boundary.Receiver):
+    def expect(self, samples):
+        return _finish(self.expecting(samples))
+
+    def return_gradients(self, received):
+        self.post_gradients(received)
+        self.wire.end_batch()
+
+
 def contestants(layout: tuple, shape: tuple[int, ...]) -> dict[str, Callable[[], None]]:
     import torch
     import torch.distributed as dist
@@ -19,7 +46,6 @@ def contestants(layout: tuple, shape: tuple[int, ...]) -> dict[str, Callable[[],
     from megatron.core.pipeline_parallel.bridge_communicator import BridgeCommunicator
 
     from mindspeed_ext.dist_train import Output
-    from mindspeed_ext.dist_train.boundary import Receiver, Sender
     from mindspeed_ext.dist_train.placement import Side
     from mindspeed_ext.dist_train.routes import Routes
     from mindspeed_ext.dist_train.wire import Wire

@@ -33,9 +33,8 @@ def arrange(mask: Tensor, groups: ContextGroups, queries: int, keys: int) -> Mas
             f"with CP {size}, an attention mask needs all {keys} x {size} = {keys * size} keys, "
             f"and 1, {queries} or {queries * size} rows; got {list(mask.shape)}"
         )
-    rows = positions((queries * size,), range(ring.index, ring.index + 1), ring.size).to(
-        mask.device
-    )
+    own = range(ring.index, ring.index + 1)
+    rows = positions((queries * size,), own, ring.size).to(mask.device)
     columns = positions((keys * size,), range(ring.size), ring.size).to(mask.device)
     if mask.shape[2] == queries * size:
         mask = mask.index_select(2, rows)

@@ -166,9 +166,5 @@ class _RingAttention(torch.autograd.Function):
             ]
 
         d_key, d_value = ctx.route.reduce_kv_grads((key, value), share)
-        return (
-            torch.zeros_like(query) if d_query is None else d_query.to(query.dtype),
-            d_key,
-            d_value,
-            None,
-        )
+        d_query = torch.zeros_like(query) if d_query is None else d_query.to(query.dtype)
+        return d_query, d_key, d_value, None

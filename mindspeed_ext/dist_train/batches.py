@@ -83,9 +83,10 @@ def _cut(placement: Placement, model: SubModel, size: int, flag: str) -> Cut:
     if span % least:
         works = next(n for n in range(size, size + dp) if n * main_dp * span % dp == 0)
         other = "" if model is placement.config.last else f", or `span: {least}`"
+        by_span = f" / span {span}" if span > 1 else ""
         raise model.error(
             f"a microbatch has {flag} {size} x DP {main_dp} of '{main}' (main_dp) = {samples} "
-            f"samples, which its DP {dp}{f' / span {span}' * (span > 1)} does not divide. "
+            f"samples, which its DP {dp}{by_span} does not divide. "
             f"{flag} {works} would do{other}."
         )
     return Cut(dp, span, samples * span // dp)

@@ -17,7 +17,7 @@ from mindspeed_ext.dist_train.merging import merge
 from mindspeed_ext.dist_train.message import Header, Leaf
 from mindspeed_ext.dist_train.output import Output
 from mindspeed_ext.dist_train.routes import Routes
-from mindspeed_ext.dist_train.wire import INLINE_BYTES, Wire, finish, unpack
+from mindspeed_ext.dist_train.wire import INLINE_BYTES, Wire, unpack
 from mindspeed_ext.errors import ConfigError
 
 _PLANS_KEPT = 256
@@ -107,15 +107,10 @@ class Sender(_End):
         self.is_boundary = is_boundary
         self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
 
-    def send(self, output: Any, samples: int, gradients: bool, sharded: bool = False) -> Crossing:
-        """Start to send `output`. `sharded`: the sub-model splits its sequences over ranks."""
-        sent = finish(self.sending(output, samples, gradients, sharded))
-        self.wire.end_batch()
-        return sent
-
     def sending(
         self, output: Any, samples: int, gradients: bool, sharded: bool
     ) -> Generator[None, None, Crossing]:
+        """Start to send `output`. `sharded`: the sub-model splits its sequences over ranks."""
         values: list[Any] = []
         tree = message.flatten(output, values)
         leaves = tuple(self._leaf(value, samples, gradients, sharded) for value in values)
@@ -189,11 +184,8 @@ class Receiver(_End):
         self.speakers = [peer for peer in self.peers if routes.speaks(peer, rank)]
         self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
 
-    def expect(self, samples: int) -> Crossing:
-        """Read the headers, and start to receive the tensors."""
-        return finish(self.expecting(samples))
-
     def expecting(self, samples: int) -> Generator[None, None, Crossing]:
+        """Read the headers, and start to receive the tensors."""
         wire = self.wire
         envelopes = yield from wire.receive_envelopes(self.speakers)
         header, plan = self._plan(samples, *(data for data, _, _ in envelopes))
@@ -219,10 +211,6 @@ class Receiver(_End):
             if leaf and leaf.needs_gradient:
                 tensor.requires_grad_()
         return message.unflatten(received.header.tree, iter(received.tensors))
-
-    def return_gradients(self, received: Crossing) -> None:
-        self.post_gradients(received)
-        self.wire.end_batch()
 
     def post_gradients(self, received: Crossing) -> None:
         """A tensor that the loss did not depend on returns zeros."""

@@ -12,8 +12,6 @@ from mindspeed_ext.dist_train.config import Config
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.utils.collectives import failing_together
 
-TRACKER = tracker.NAME
-
 
 def folder(root: str | Path, name: str, iteration: int) -> Path:
     return tracker.folder(Path(root, name), iteration)
@@ -112,7 +110,7 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
     dist.barrier()
     if here.rank == 0:
         replacing.publish(folders)
-        tracker.write(Path(root, TRACKER), str(iteration).encode())
+        tracker.write(Path(root, tracker.NAME), str(iteration).encode())
     dist.barrier()
 
 
@@ -122,7 +120,7 @@ def loading(root: str | Path) -> Iterator[Path]:
     here = state.require_session()
     with failing_together():
         if tracker.read(root) is None:
-            raise ConfigError(f"{root} holds no finished checkpoint: it has no {TRACKER}")
+            raise ConfigError(f"{root} holds no finished checkpoint: it has no {tracker.NAME}")
         found = find(Request(Path(root)), here.placement.config)
     sources.require_agreement(found)
     with state.as_default_group():

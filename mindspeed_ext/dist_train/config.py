@@ -178,5 +178,5 @@ class Config:
             terms = " + ".join(f"{model.name} {model.world_size}" for model in self.owners)
             raise ConfigError(
                 f"{self.path}: world_size adds up to {terms} = {total}, "
-                f"but the job has {'at least ' * at_most}{world_size} ranks."
+                f"but the job has {'at least ' if at_most else ''}{world_size} ranks."
             )

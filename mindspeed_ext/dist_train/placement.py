@@ -111,9 +111,8 @@ class Placement:
 
         Inside a sub-model, it has only its one neighbour.
         """
-        source, target = (
-            self.side(s).replica_set(*turn) for s, turn in zip(edge, turns, strict=True)
-        )
+        ends = zip(edge, turns, strict=True)
+        source, target = (self.side(stage).replica_set(*turn) for stage, turn in ends)
         if edge.is_boundary:
             return source, target
         place = (source if rank in source.ranks else target).place(rank)

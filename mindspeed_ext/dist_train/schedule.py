@@ -69,10 +69,8 @@ class Schedule:
         turns = {}
         for model in placement.config.local_models(rank):
             cut = self.batches.cuts[model.name]
-            replica_set = placement.coordinate(model.name, rank, "dp") // cut.replica_set
-            turns[placement.stage_of(rank, model.name)] = range(
-                replica_set, self.microbatches, cut.span
-            )
+            turn = placement.coordinate(model.name, rank, "dp") // cut.replica_set
+            turns[placement.stage_of(rank, model.name)] = range(turn, self.microbatches, cut.span)
         return [
             action
             for action in self.actions

@@ -4,14 +4,13 @@ import functools
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from mindspeed_ext.dist_train.schedule import SENDS_IN_FLIGHT
 
-T = TypeVar("T")
 #: Tensors that come to at most this many bytes travel inside their header's message.
 INLINE_BYTES = 2**15
 _LENGTHS = struct.Struct("<qq")  # of the envelope and of its header
@@ -29,15 +28,6 @@ class _Held:
     def wait(self) -> None:
         if self.work is not None:
             self.work.wait()
-
-
-def finish(phases: Generator[None, None, T]) -> T:
-    try:
-        while True:
-            next(phases)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
 
 
 def exchange(ends: list[tuple["Wire", Iterator[None]]]) -> None:

@@ -51,24 +51,9 @@ class Job:
 
     def oracle(self) -> "Job":
         """The same model and data in one process, at optimization level 0."""
-        return Job(
-            model=self.model,
-            gpt=self.gpt,
-            update=self.update,
-            layout={"gradient_accumulation_fusion": False},
-            flags={"optimization_level": 0},
-            steps=self.steps,
-            microbatches=self.microbatches,
-            micro_batch_size=self.micro_batch_size,
-            seq_length=self.seq_length,
-            vocab_size=self.vocab_size,
-            uneven=self.uneven,
-            padded=self.padded,
-            documents=self.documents,
-            freeze=self.freeze,
-            concurrent=self.concurrent,
-            plain=True,
-        )
+        layout, flags = {"gradient_accumulation_fusion": False}, {"optimization_level": 0}
+        single = replace(self, world_size=1, order=Job.order, ddp={}, optimizer={})
+        return replace(single, layout=layout, flags=flags, plain=True)
 
 
 @dataclass(frozen=True)
@@ -115,9 +100,6 @@ class MultimodalJob(Job):
             patches=patches,
             seq_length=_up(max(self.seq_length, patches), chunks[-1]),
         )
-
-    def oracle(self) -> "MultimodalJob":
-        return replace(self, **vars(super().oracle()))
 
 
 def _up(number: int, unit: int) -> int:

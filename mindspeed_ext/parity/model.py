@@ -82,10 +82,8 @@ def _views(chunks: list[Any]) -> Iterator[Piece]:
 
 def _index(shard: Any) -> tuple[int | slice, ...]:
     """Leading axes, for the layer and the expert, exist only in the global tensor."""
-    leading, rest = (
-        shard.global_offset[: shard.prepend_axis_num],
-        shard.global_offset[shard.prepend_axis_num :],
-    )
+    stacked = shard.prepend_axis_num
+    leading, rest = shard.global_offset[:stacked], shard.global_offset[stacked:]
     return *leading, *(slice(o, o + n) for o, n in zip(rest, shard.local_shape, strict=True))
 
 

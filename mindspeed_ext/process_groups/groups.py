@@ -29,9 +29,8 @@ class GroupInfo:
         """This rank's group when this one is cut as `Family.split` cuts."""
         index = self.index // stride % size
         first = self.index - index * stride
-        return GroupInfo(
-            self.ranks[first : first + size * stride : stride], index, group, overlap_group
-        )
+        ranks = self.ranks[first : first + size * stride : stride]
+        return GroupInfo(ranks, index, group, overlap_group)
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,8 @@ class _Linear(torch.autograd.Function):
             whole = transfers.all_gather_async(x, cut.outputs)()
             return transfers.sum_while_mapping(whole, cut.inputs, _times(weight.t()))
         _, product = _gathered_product(x, weight.t(), cut.outputs, cut.overlap_gather)
-        return transfers.reduce_scatter_async(
-            product, cut.inputs
-        )().detach()  # not a view, to autograd
+        summed = transfers.reduce_scatter_async(product, cut.inputs)()
+        return summed.detach()  # not a view, to autograd
 
     @staticmethod
     @once_differentiable

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.boundary import Receiver, Sender
 from mindspeed_ext.dist_train import Output
-from mindspeed_ext.dist_train.boundary import Receiver, Sender
 from mindspeed_ext.dist_train.placement import Side
 from mindspeed_ext.dist_train.routes import Routes
 from mindspeed_ext.dist_train.wire import Wire

@@ -20,10 +20,8 @@ def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from megatron.core import parallel_state
 
     given = bind(original, args, kwargs).arguments
-    size, rank = (
-        given["cp_size"] or parallel_state.get_context_parallel_world_size(),
-        given["cp_rank"],
-    )
+    size = given["cp_size"] or parallel_state.get_context_parallel_world_size()
+    rank = given["cp_rank"]
     # The entry script leaves a batch dimension on the lengths, which unfused RoPE cannot read.
     given["cu_seqlens"] = given["cu_seqlens"].flatten()
     batch, packing = original(**{**given, "cp_size": 1, "cp_rank": 0})

@@ -121,13 +121,11 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
 
 
 def _keep(config: Config, rank: int, validated: dict[str, Namespace]) -> None:
-    *colocated_models, owner = (vars(validated[model.name]) for model in config.local_models(rank))
-    differing = {
-        key for own in colocated_models for key, value in own.items() if value != owner.get(key)
-    }
+    *others, owner = (vars(validated[model.name]) for model in config.local_models(rank))
+    differing = {key for own in others for key, value in own.items() if value != owner.get(key)}
     switching.arguments = {
         model.name: {key: own.get(key) for key in sorted(differing)}
-        for model, own in zip(config.local_models(rank), colocated_models, strict=False)
+        for model, own in zip(config.local_models(rank), others, strict=False)
     }
     samplers.arguments = validated
 

@@ -72,10 +72,7 @@ def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         flags.update(before)  # loading expects to find no progress
     model, optimizer, scheduler = original(*args, **kwargs)
     if scheduler is not None:
-        _drive(
-            scheduler,
-            [colocated_model.scheduler for colocated_model in here.colocated_models.values()],
-        )
+        _drive(scheduler, [each.scheduler for each in here.colocated_models.values()])
     return model, optimizer, scheduler
 
 

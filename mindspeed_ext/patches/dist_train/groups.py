@@ -51,12 +51,10 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kept[model.name] = dict(megatron), groups.current
         returned[model.name] = result
         megatron.update(blank)
-    *colocated_models, owner = (model.name for model in placement.config.local_models(rank))
+    *others, owner = (model.name for model in placement.config.local_models(rank))
     own, groups.current = kept[owner]
     megatron.update(own)
-    _begin(
-        placement, rank, switching.GlobalsSwapper({name: kept[name] for name in colocated_models})
-    )
+    _begin(placement, rank, switching.GlobalsSwapper({name: kept[name] for name in others}))
     return returned[owner]
 
 

@@ -18,7 +18,8 @@ from mindspeed_ext.utils.collectives import from_all_ranks
 PATCHES = PatchSet()
 #: A replica with no image skips its model, and would miss the collectives that these start there.
 OVERLAPS = ("overlap_grad_reduce", "overlap_param_gather", "align_param_gather")
-_METHODS = ("prepare_grads", "get_grad_norm", "count_zeros", "step", "zero_grad")
+_QUESTIONS = ("prepare_grads", "get_grad_norm")
+_METHODS = (*_QUESTIONS, "count_zeros", "step", "zero_grad")
 _SHARED = (
     "fp16",
     "loss_scale",
@@ -64,9 +65,8 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     else:
         with state.as_default_group():
             optimizer = original(*args, **kwargs)
-        if type(optimizer) is not ChainedOptimizer or getattr(
-            config, "dsa_indexer_clip_grad", None
-        ):
+        clips_apart = getattr(config, "dsa_indexer_clip_grad", None)
+        if type(optimizer) is not ChainedOptimizer or clips_apart:
             raise ConfigError(
                 "--dist-train supports neither FSDP, nor layer-wise or split clipping."
             )
@@ -135,8 +135,8 @@ class _Joined:
     def __init__(self, here: state.Session, members: list[_Member], owner: Any) -> None:
         self.here, self.members = here, members
         self.answers: dict[str, Any] = {}
-        questions = _METHODS[: 3 if members[-1].settings["log_num_zeros_in_grad"] else 2]
-        for method in questions:
+        counts_zeros = members[-1].settings["log_num_zeros_in_grad"]
+        for method in (*_QUESTIONS, "count_zeros") if counts_zeros else _QUESTIONS:
             setattr(members[-1].optimizer, method, functools.partial(self._ask, method))
             for member in members[:-1]:
                 setattr(member.optimizer, method, functools.partial(self.answers.get, method))

@@ -106,8 +106,7 @@ def _parts(here: state.Session, model: Any, data: Any) -> Iterator[tuple[str, An
     if len(models) == 1:
         config = get_model_config(models[0])
         models = [
-            colocated_model.follow(models[0], config)
-            for colocated_model in here.colocated_models.values()
+            each.follow(models[0], config) for each in here.colocated_models.values()
         ] + models
     iterators = [None] * len(names) if data is None else _listed(data)
     if len(models) != len(names) or len(iterators) != len(names):

@@ -50,12 +50,10 @@ def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         if not isinstance(norm, float):
             return norm
         squared = norm**2
-        for name, colocated_model in here.colocated_models.items():
+        for name, other in here.colocated_models.items():
             with state.use(name):
-                squared += (
-                    original(**colocated.without_groups(given) | {"model": colocated_model.model})
-                    ** 2
-                )
+                own = colocated.without_groups(given) | {"model": other.model}
+                squared += original(**own) ** 2
     return total(here, squared, None) ** 0.5
 
 

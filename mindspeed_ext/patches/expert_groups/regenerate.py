@@ -78,7 +78,7 @@ def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
         raise ConfigError("regenerate_expert_groups needs the same sizes and order on every rank.")
     setup.layout, setup.config = new, config
     setup.options.clear()
-    _rebuild(setup, new)
+    _rebuild(new)
     if setup.seed_again:
         setup.seed_again()
     args = settings.get()
@@ -111,7 +111,7 @@ def _vote(setup: state.Setup, wanted: list[int]) -> tuple[bool, bool]:
     return bool(anywhere), list(map(abs, extremes)) == wanted * 2
 
 
-def _rebuild(setup: state.Setup, layout: Layout) -> None:
+def _rebuild(layout: Layout) -> None:
     import torch.distributed as dist
 
     megatron = importlib.import_module(state.MODULE)

@@ -65,10 +65,8 @@ def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     masks = [_shift(mask.float(), given) if derived else mask.float()]
     for _ in range(config.mtp_num_layers):
         masks.append(_shift(masks[-1], given))
-    counts, group = (
-        torch.stack(masks).sum(-1, keepdim=True),
-        given.get("cp_group") or _context_group(),
-    )
+    counts = torch.stack(masks).sum(-1, keepdim=True)
+    group = given.get("cp_group") or _context_group()
     if group.size() > 1:
         torch.distributed.all_reduce(counts, group=group)
     totals = counts.sum((1, 2)).clamp(min=1)

@@ -47,13 +47,6 @@ def info_of(process_group: Any, overlap_group: Any = None) -> GroupInfo:
     return GroupInfo(ranks, dist.get_rank(process_group), process_group, overlap_group)
 
 
-def context_size() -> int:
-    """How many ranks share a sequence inside attention."""
-    if layout := state.layout():
-        return layout.attention_cp
-    return int(importlib.import_module(state.MODULE).get_context_parallel_world_size()) or 1
-
-
 def context_groups(cp_comm_type: str | None = None) -> ContextGroups:
     """The groups of an attention layer whose config has `cp_comm_type`."""
     megatron = importlib.import_module(state.MODULE)

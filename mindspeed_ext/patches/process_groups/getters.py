@@ -21,7 +21,8 @@ def _ring() -> _groups.ContextGroups:
 
 
 def _nd(name: str) -> _groups.GroupInfo:
-    return _extra.comm(name, "--use-nd-matmul" + " or --tp-2d" * name.startswith("nd1"))
+    needs = "--use-nd-matmul or --tp-2d" if name.startswith("nd1") else "--use-nd-matmul"
+    return _extra.comm(name, needs)
 
 
 def get_context_parallel_group_for_send_recv_overlap() -> _Any:

@@ -30,17 +30,17 @@ def _halves(mlp: Any) -> int:
     return 2 if mlp.config.gated_linear_unit else 1
 
 
+def _tilings(cut: Cut) -> tuple[Tiling, Tiling]:
+    """Of a linear layer's input, and of its output."""
+    rows, columns = cut.outputs.size, cut.inputs.size
+    return Tiling(rows, columns), Tiling(columns, rows, rows_first=False)
+
+
 def to_nd(mlp: Any) -> None:
     """Its input and output stay as ordinary TP has them."""
     comm = partial(extra.comm, needs="--use-nd-matmul")
     first, second = (Cut(comm(f"nd{n}_dim1"), comm(f"nd{n}_dim2")) for n in (1, 2))
-    (into_first, from_first), (into_second, from_second) = (
-        (
-            Tiling(cut.outputs.size, cut.inputs.size),
-            Tiling(cut.inputs.size, cut.outputs.size, False),
-        )
-        for cut in (first, second)
-    )
+    (into_first, from_first), (into_second, from_second) = _tilings(first), _tilings(second)
     tp = tp_comm()
     outside = Tiling(tp.size, 1) if mlp.config.sequence_parallel else None
     mlp.linear_fc1 = Linear(mlp.linear_fc1, tp, first, _halves(mlp), (outside, into_first))

@@ -19,7 +19,7 @@ class BatchJob(Job):
     traffic: frozenset = frozenset()
 
     def oracle(self):
-        oracle = replace(self, **vars(super().oracle()), traffic=frozenset())
+        oracle = replace(super().oracle(), traffic=frozenset())
         return replace(oracle, batch=self.batch.replace("packed", "unpacked"))
 
 

@@ -14,7 +14,7 @@ class DocumentsJob(Job):
     alone: bool = False
 
     def oracle(self):
-        return replace(self, **vars(super().oracle()), alone=True)
+        return replace(super().oracle(), alone=True)
 
 
 def job(world_size, layout, model=None, flags=None, **fields):
