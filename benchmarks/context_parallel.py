@@ -41,9 +41,9 @@ def ours(
     from mindspeed_ext.context_parallel.attention import attention
     from mindspeed_ext.context_parallel.masks import MaskSpec
 
-    team = groups(kind)
-    attend = partial(attention, groups=team, mask_spec=MaskSpec(causal=True), scale=size**-0.5)
-    return step(attend, (sequence // team.whole.size, 1, heads, size))
+    comms = groups(kind)
+    attend = partial(attention, groups=comms, mask_spec=MaskSpec(causal=True), scale=size**-0.5)
+    return step(attend, (sequence // comms.whole.size, 1, heads, size))
 
 
 def contestants() -> dict[str, Callable[[], None]]:

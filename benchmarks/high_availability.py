@@ -67,12 +67,12 @@ def measure(folder: str) -> dict[str, Any]:
 
 def time_save(rescuer: Any, found: dict[str, Any]) -> None:
     started = time.perf_counter()
-    rescuer._save(rescuer.guard._mark)
+    rescuer._save(rescuer.guard._snapshot)
     found["save"] = time.perf_counter() - started
-    found["bytes"] = sum(path.stat().st_size for path in rescuer.guard.alarm.rglob("*.pt"))
+    found["bytes"] = sum(path.stat().st_size for path in rescuer.guard.rescue_folder.rglob("*.pt"))
     data = os.urandom(found["bytes"])
     started = time.perf_counter()
-    with (rescuer.guard.alarm / "raw").open("wb") as file:
+    with (rescuer.guard.rescue_folder / "raw").open("wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -9,7 +9,7 @@ from mindspeed_ext.errors import ConfigError
 
 device.current()  # before anything imports torch
 
-from mindspeed_ext.manager.mindspeed_compat import BesideRunner  # noqa: E402
+from mindspeed_ext.manager.mindspeed_compat import MindSpeedRunner  # noqa: E402
 from mindspeed_ext.manager.registry import load_features  # noqa: E402
 from mindspeed_ext.manager.runner import FeatureRunner  # noqa: E402
 from mindspeed_ext.patches import release  # noqa: E402
@@ -21,7 +21,7 @@ patch_manager = PatchManager(
     "megatron-core", release.version(), optional=("megatron.training",), package="megatron"
 )
 if mindspeed.is_loaded():
-    _runner: FeatureRunner = BesideRunner(load_features(), patch_manager)
+    _runner: FeatureRunner = MindSpeedRunner(load_features(), patch_manager)
 else:
     late_import.drop_compilation()
     _runner = FeatureRunner(load_features(), patch_manager)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 import torch
 
-#: The name and length of each stream, in order.
+#: The name and length of each state, in order.
 Sizes = dict[str, int]
 _TRACKED = "tracker."
 

@@ -46,12 +46,12 @@ def attention(
         query=query,
         key=key,
     )
-    problem = ring.Problem(groups, (of_query, of_key), window, mask_spec.mask, scale, dropout_p)
+    call = ring.RingCall(groups, (of_query, of_key), window, mask_spec.mask, scale, dropout_p)
     if degree == 1:
-        return ring.attend(query, key, value, problem)
+        return ring.attend(query, key, value, call)
     if of_query.slots == of_key.slots:
         query, key, value = ulysses.to_heads((query, key, value), groups, of_query)
     else:
         (query,) = ulysses.to_heads((query,), groups, of_query)
         key, value = ulysses.to_heads((key, value), groups, of_key)
-    return ulysses.to_tokens(ring.attend(query, key, value, problem), groups, of_query)
+    return ulysses.to_tokens(ring.attend(query, key, value, call), groups, of_query)

@@ -1,4 +1,4 @@
-"""Which tokens a rank holds: of each document cut into 2 x size chunks, one from either end."""
+"""The zigzag layout: a rank holds, of each document cut into 2 x size chunks, one from each end."""
 
 from bisect import bisect_left, bisect_right
 from functools import lru_cache

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from mindspeed_ext import ops
 from mindspeed_ext.context_parallel.documents import Documents
-from mindspeed_ext.context_parallel.routes import Block, route
+from mindspeed_ext.context_parallel.routes import KV, route
 from mindspeed_ext.context_parallel.tiles import Tile, Window, tiles
 from mindspeed_ext.ops.masks import BLIND
 from mindspeed_ext.ops.portable.precision import wide_dtype
@@ -24,7 +24,7 @@ class Zeros(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class RingCall:
     """All of one call but its queries, keys and values."""
 
     groups: ContextGroups
@@ -56,21 +56,21 @@ class Problem:
         }
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, call: RingCall) -> Tensor:
     """Takes and returns this rank's [s, b, heads, d]."""
-    if problem.groups.ring.size == 1 and len(only := problem.tiles(0, query.device)) == 1:
-        return _whole(query, key, value, problem, *only)
-    return _RingAttention.apply(query, key, value, problem)
+    if call.groups.ring.size == 1 and len(only := call.tiles(0, query.device)) == 1:
+        return _whole(query, key, value, call, *only)
+    return _RingAttention.apply(query, key, value, call)
 
 
-def _whole(query: Tensor, key: Tensor, value: Tensor, problem: Problem, tile: Tile) -> Tensor:
+def _whole(query: Tensor, key: Tensor, value: Tensor, call: RingCall, tile: Tile) -> Tensor:
     """A ring of one merges nothing, so it can use kernels that keep their statistics private."""
     rows, columns = tile.queries.index, tile.keys.index
     inputs = _take(query, rows), _take(key, columns), _take(value, columns)
     if tile.queries.cu_seqlens:
-        part = ops.attention(*(x[:, 0] for x in inputs), **problem.options(tile, 0))[:, None]
+        part = ops.attention(*(x[:, 0] for x in inputs), **call.options(tile, 0))[:, None]
     else:
-        part = ops.attention(*inputs, **problem.options(tile, 0))
+        part = ops.attention(*inputs, **call.options(tile, 0))
     if len(part) == len(query):
         return part
     out = part.new_zeros(len(query), *part.shape[1:])
@@ -95,7 +95,7 @@ def _add(total: Tensor | None, index: slice | Tensor, part: Tensor, zeros: Zeros
 
 
 class _Merged:
-    """The attention of this rank's queries to the keys so far, and the log of its weights' sum."""
+    """The attention of this rank's queries to the keys so far, and its log-sum-exp (LSE)."""
 
     def __init__(self, query: Tensor, value: Tensor) -> None:
         self.shape = (*query.shape[:3], value.shape[3])
@@ -125,16 +125,16 @@ class _RingAttention(torch.autograd.Function):
     """Keeps only this rank's own tensors: the backward pass sends the keys round again."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, call: RingCall) -> Tensor:
         # A view would keep alive the whole tensor that it was split from.
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         merged = _Merged(query, value)
-        ctx.route, ctx.calls = route(problem.groups), [[] for _ in problem.groups.ring.ranks]
+        ctx.route, ctx.calls = route(call.groups), [[] for _ in call.groups.ring.ranks]
         for source, block in ctx.route.blocks((key, value)):
-            for tile in problem.tiles(source, query.device):
+            for tile in call.tiles(source, query.device):
                 rows, columns = tile.queries.index, tile.keys.index
                 inputs = _take(query, rows), *(_take(x, columns) for x in block)
-                *part, gradients = ops.attention_block(*inputs, **problem.options(tile, source))
+                *part, gradients = ops.attention_block(*inputs, **call.options(tile, source))
                 merged.add(rows, *part)
                 ctx.calls[source].append((rows, columns, gradients))
         out, lse = merged.result()
@@ -151,7 +151,7 @@ class _RingAttention(torch.autograd.Function):
         like_query = Zeros(query.shape, wide_dtype(query) if wide else query.dtype)
         d_query = None
 
-        def share(source: int, block: Block) -> Block:
+        def share(source: int, block: KV) -> KV:
             """Adds to the queries' gradient, and returns our share of the block's."""
             nonlocal d_query
             d_block: list[Tensor | None] = [None, None]

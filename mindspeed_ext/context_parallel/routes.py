@@ -1,4 +1,4 @@
-"""How every rank's keys and values reach this rank, and how their gradients get home."""
+"""How every rank's keys and values reach this rank, and how their gradients return."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
@@ -11,9 +11,9 @@ from mindspeed_ext.context_parallel.flags import GATHER
 from mindspeed_ext.process_groups.groups import ContextGroups, GroupInfo
 
 #: One rank's keys and values, or their gradients.
-Block = Sequence[Tensor]
+KV = Sequence[Tensor]
 #: From a rank's index and block, this rank's share of the block's gradient.
-Share = Callable[[int, Block], Block]
+Share = Callable[[int, KV], KV]
 
 
 class _Transfer:
@@ -23,7 +23,7 @@ class _Transfer:
     the ring's length, and a backend that connects at first use finds them all there.
     """
 
-    def __init__(self, block: Block, to: int, source: int, comm: GroupInfo) -> None:
+    def __init__(self, block: KV, to: int, source: int, comm: GroupInfo) -> None:
         block = [tensor.contiguous() for tensor in block]
         self._sent, self._received = block, [torch.empty_like(tensor) for tensor in block]
         groups = [group for group in (comm.group, comm.overlap_group) if group is not None]
@@ -35,7 +35,7 @@ class _Transfer:
             batch.append(dist.P2POp(dist.isend, sent, to, group))
         self._works = [work for batch in batches for work in dist.batch_isend_irecv(batch)]
 
-    def wait(self) -> Block:
+    def wait(self) -> KV:
         """The block that came. The transfer then holds no memory."""
         for work in self._works:
             work.wait()
@@ -54,11 +54,11 @@ class Ring:
         window, place = divmod(self.ring.index, size)
         return ((window + windows) * size + (place + places) % size) % self.ring.size
 
-    def _pass(self, block: Block, windows: int, places: int) -> _Transfer:
+    def _pass(self, block: KV, windows: int, places: int) -> _Transfer:
         to, source = (self.ring.ranks[self._ahead(n * windows, n * places)] for n in (1, -1))
         return _Transfer(block, to, source, self.ring if windows else self.window)
 
-    def blocks(self, block: Block) -> Iterator[tuple[int, Block]]:
+    def blocks(self, block: KV) -> Iterator[tuple[int, KV]]:
         """Each rank's index and block, ours first. The next travels while one is in use.
 
         The block for the next window leaves a whole lap early, since that link is the slow one.
@@ -72,7 +72,7 @@ class Ring:
                 if following:
                     block = following.wait()
 
-    def reduce_kv_grads(self, block: Block, share: Share) -> Block:
+    def reduce_kv_grads(self, block: KV, share: Share) -> KV:
         """The sum of all ranks' shares of our block's gradient.
 
         A running sum follows each block one step behind, and its last hop leads to the owner.
@@ -91,7 +91,7 @@ class Gather:
     def __init__(self, groups: ContextGroups) -> None:
         self.ring = groups.ring
 
-    def blocks(self, block: Block) -> Iterator[tuple[int, Block]]:
+    def blocks(self, block: KV) -> Iterator[tuple[int, KV]]:
         block = [x.contiguous() for x in block]
         wholes = [x.new_empty(self.ring.size, *x.shape) for x in block]
         works = [
@@ -105,7 +105,7 @@ class Gather:
             if source != self.ring.index:
                 yield source, [whole[source] for whole in wholes]
 
-    def reduce_kv_grads(self, block: Block, share: Share) -> Block:
+    def reduce_kv_grads(self, block: KV, share: Share) -> KV:
         shares = {source: share(source, theirs) for source, theirs in self.blocks(block)}
         own = [x.contiguous() for x in shares[self.ring.index]]
         for total, *parts in zip(own, *(shares[rank] for rank in sorted(shares)), strict=True):
@@ -117,7 +117,7 @@ def route(groups: ContextGroups) -> Ring | Gather:
     return Gather(groups) if groups.kind == GATHER else Ring(groups)
 
 
-def _plus(totals: Block, arriving: _Transfer | None) -> Block:
+def _plus(totals: KV, arriving: _Transfer | None) -> KV:
     if arriving:
         for total, part in zip(totals, arriving.wait(), strict=True):
             total.add_(part)

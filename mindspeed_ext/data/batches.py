@@ -13,7 +13,7 @@ from mindspeed_ext.data.seeding import Runs, derive_seed
 from mindspeed_ext.errors import ConfigError
 
 #: Takes a replica's batches out of the indices of a global batch.
-Cut = Callable[[list[int]], list[list[int]]]
+Cutter = Callable[[list[int]], list[list[int]]]
 _BLOCK = 1024  # indices that are looked up in one NumPy call
 
 
@@ -43,7 +43,7 @@ class Share:
 
 
 @dataclass
-class Batches:
+class BatchSampler:
     """A batch sampler that starts at `position`, the samples of `epoch` that the job has read."""
 
     order: Order
@@ -55,7 +55,7 @@ class Batches:
     #: Run on into the following epochs, with no short batch between them.
     endless: bool = False
     #: When endless: the samples of a global batch, and how it is cut, if not evenly.
-    cutting: tuple[int, Cut] | None = None
+    cutting: tuple[int, Cutter] | None = None
     #: Whether an iterator has begun `epoch` and not reached its end.
     begun: bool = False
 
@@ -97,7 +97,7 @@ class Batches:
             indices = self._look_up(firsts[:, None] + numpy.arange(share.batch_size))
             yield from map(self._runs, firsts.tolist(), indices.tolist())
 
-    def _cut(self, start: int, length: int, cut: Cut) -> Iterator[Runs]:
+    def _cut(self, start: int, length: int, cut: Cutter) -> Iterator[Runs]:
         for first in itertools.count(start, length):
             indices = self._look_up(numpy.arange(first, first + length)).tolist()
             places = {index: first + n for n, index in enumerate(indices)}

@@ -11,8 +11,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful import Stateful
 
 from mindspeed_ext import dist_train
-from mindspeed_ext.data.batches import Batches, Cut, require_count
-from mindspeed_ext.data.seeding import Scratch, SeededDataset, derive_seed
+from mindspeed_ext.data.batches import BatchSampler, Cutter, require_count
+from mindspeed_ext.data.seeding import ScratchRng, SeededDataset, derive_seed
 from mindspeed_ext.data.transfer import InWorker
 from mindspeed_ext.errors import ConfigError
 
@@ -25,7 +25,7 @@ class Loader(StatefulDataLoader):
 
     collate_fn: Any
 
-    def __init__(self, dataset: Any, batches: Batches, **options: Any) -> None:
+    def __init__(self, dataset: Any, batches: BatchSampler, **options: Any) -> None:
         self._source, self._batches, self._options = dataset, batches, options
         self._stateful = isinstance(dataset, Stateful)
         if self._stateful and options.get("persistent_workers"):
@@ -160,7 +160,7 @@ class Stream(Iterator[Any]):
         self.recut(require_count("global_batch_size", global_batch_size, 1), cut)
         return self
 
-    def recut(self, length: int, cut: Cut) -> None:
+    def recut(self, length: int, cut: Cutter) -> None:
         """Of every `length` indices of the common order, read the batches that `cut` picks."""
         if self._source is not None:
             raise ConfigError("a stream can be balanced only before its first batch.")
@@ -175,7 +175,7 @@ class _Reader(Iterator[Any]):
         self._counter = "_rcvd_idx" if has_workers else "_sampler_iter_yielded"
         self._first = getattr(source, self._counter)
         # Without workers the dataset is read in the training process, whose RNG must not move.
-        self._around = nullcontext if has_workers else Scratch().fork_rng
+        self._around = nullcontext if has_workers else ScratchRng().fork_rng
 
     def __next__(self) -> Any:
         with self._around():
@@ -190,7 +190,7 @@ class _Reader(Iterator[Any]):
 class _Epoch(Iterator[Any]):
     """Keeps the position after the last batch that was handed out."""
 
-    def __init__(self, reader: _Reader, batches: Batches) -> None:
+    def __init__(self, reader: _Reader, batches: BatchSampler) -> None:
         self._reader: _Reader | None = reader
         self._batches, self._epoch, self._start = batches, batches.epoch, batches.position
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy
 from numpy.typing import NDArray
 
-from mindspeed_ext.data.seeding import Scratch, derive_seed, seed_globals
+from mindspeed_ext.data.seeding import ScratchRng, derive_seed, seed_globals
 from mindspeed_ext.errors import ConfigError
 
 Indices = NDArray[numpy.int64]
@@ -85,7 +85,7 @@ class Sampled:
         return self._indices[positions]
 
     def _draw(self, epoch: int) -> Indices:
-        with Scratch().fork_rng():
+        with ScratchRng().fork_rng():
             seed_globals(derive_seed(self._seed, epoch))  # for samplers that take no seed
             sampler = self._cls(self._dataset, **self._options)
             if hasattr(sampler, "set_epoch"):

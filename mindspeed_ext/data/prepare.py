@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from mindspeed_ext.data.batches import Batches, Share, require_count
+from mindspeed_ext.data.batches import BatchSampler, Share, require_count
 from mindspeed_ext.data.loader import Loader
 from mindspeed_ext.data.order import Order, Sampled, Sequential, Shuffled
 from mindspeed_ext.dist_train import state as dist_train
@@ -49,7 +49,7 @@ def prepare_dataloader(
             f"drop_last leaves no batch: the dataset has {order.size} samples, and a microbatch "
             f"takes batch_size {batch_size} x DP {replicas} = {share.microbatch}."
         )
-    batches = Batches(order, share, seed, bool(drop_last))
+    batches = BatchSampler(order, share, seed, bool(drop_last))
     workers = require_count("num_workers", num_workers)
     try:
         return Loader(dataset, batches, pin_memory=pin_memory, num_workers=workers, **options)

@@ -23,14 +23,14 @@ def derive_seed(*numbers: int) -> int:
 
 
 def seed_globals(seed: int) -> None:
-    """Seed Python, NumPy and torch's CPU generator. Accelerators keep their dropout streams."""
+    """Seed Python, NumPy and torch's CPU generator. Accelerators keep their dropout RNG."""
     random.seed(seed)
     numpy.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
 
 
-class Scratch:
-    """Lends the global generators, and gives them back as they were."""
+class ScratchRng:
+    """Forks the global generators more cheaply than `utils.rng` could: this runs for each batch."""
 
     def __init__(self) -> None:
         self._bits = numpy.random.MT19937(0)

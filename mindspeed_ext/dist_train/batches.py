@@ -2,7 +2,7 @@
 
 A microbatch of the job goes through every sub-model. One whose DP size does not divide it takes
 `span` microbatches at a time, as a round, and divides that evenly and in order. Its replicas so
-form `span` replica sets, and microbatch m falls to replica set m % span.
+form `span` replica sets, and microbatch m falls to set m % span.
 """
 
 from dataclasses import dataclass

@@ -23,7 +23,7 @@ from mindspeed_ext.errors import ConfigError
 _PLANS_KEPT = 256
 
 
-class Part(NamedTuple):
+class LeafPart(NamedTuple):
     """One message's worth of one leaf."""
 
     peer: int
@@ -38,11 +38,11 @@ class Part(NamedTuple):
         return tensor if tensor.shape == self.shape else tensor[self.box]
 
 
-class Plan(NamedTuple):
+class TransferPlan(NamedTuple):
     #: For each peer that exchanges a header with this rank, the parts that travel with it.
-    inline: dict[int, list[Part]]
-    forward: list[Part]
-    backward: list[Part]
+    inline: dict[int, list[LeafPart]]
+    forward: list[LeafPart]
+    backward: list[LeafPart]
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Crossing:
 
     header: Header
     tensors: list[Any]
-    plan: Plan
+    plan: TransferPlan
     #: At the sending end, by leaf, once they are on their way back.
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     #: Receives under way: the work, and what then puts its data in place.
@@ -77,10 +77,10 @@ class _End:
     def __init__(self, routes: Routes, rank: int, wire: Wire, peers: list[int]) -> None:
         self.routes, self.rank, self.wire, self.peers = routes, rank, wire, peers
 
-    def _plan_with(self, plan: Plan, peer: int, header: Header, starts: Any = None) -> None:
+    def _plan_with(self, plan: TransferPlan, peer: int, header: Header, starts: Any = None) -> None:
         """Add the traffic with `peer`. A receiver gives where that replica's rows start."""
         pair = (self.rank, peer) if starts is None else (peer, self.rank)
-        forward: list[Part] = []
+        forward: list[LeafPart] = []
         directions = (self.routes.forward, forward), (self.routes.backward, plan.backward)
         size = 0
         for number, leaf in enumerate(header.leaves):
@@ -90,7 +90,7 @@ class _End:
                 for shape, index, in_target in route(leaf, header.samples, *pair):
                     if starts is not None:
                         index = _shifted(in_target, leaf.batch_dim, starts[number])
-                    parts.append(Part(peer, number, index, shape))
+                    parts.append(LeafPart(peer, number, index, shape))
                     size += prod(shape) * leaf.torch_dtype.itemsize if parts is forward else 0
         if self.routes.speaks(*pair):
             plan.inline[peer], forward = (forward, []) if size <= INLINE_BYTES else ([], forward)
@@ -143,8 +143,8 @@ class Sender(_End):
             value = Output(tensor, batch_dim=int(tensor.ndim > 1))
         return message.described(value, samples, self.routes.source, self.routes.target, gradients)
 
-    def _make_plan(self, header: Header) -> Plan:
-        plan = Plan({}, [], [])
+    def _make_plan(self, header: Header) -> TransferPlan:
+        plan = TransferPlan({}, [], [])
         for peer in self.peers:
             self._plan_with(plan, peer, header)
         return plan
@@ -221,12 +221,12 @@ class Receiver(_End):
             )
             self.wire.send(gradient, part.peer)
 
-    def _make_plan(self, samples: int, *encoded: bytes) -> tuple[Header, Plan]:
+    def _make_plan(self, samples: int, *encoded: bytes) -> tuple[Header, TransferPlan]:
         headers = dict(zip(self.speakers, map(message.decode, encoded), strict=True))
         merged, starts = merge(self.routes, self.rank, samples, headers)
         replica = self.routes.source.place
         speaker = {replica(peer)[0]: peer for peer in self.speakers}
-        plan = Plan({}, [], [])
+        plan = TransferPlan({}, [], [])
         for peer in self.peers:
             through = speaker[replica(peer)[0]]
             self._plan_with(plan, peer, headers[through], starts[through])

@@ -95,20 +95,20 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
     """
     import torch.distributed as dist
 
-    here = state.require_session()
-    names = [model.name for model in here.placement.config.models]
+    session = state.require_session()
+    names = [model.name for model in session.placement.config.models]
     folders = [folder(root, name, iteration) for name in names]
-    tracker.prepare(Path(root), here.rank == 0, names)
+    tracker.prepare(Path(root), session.rank == 0, names)
     replacing.begin(folders)
     try:
-        path = Path(replacing.redirect(folder(root, here.model.name, iteration)))
+        path = Path(replacing.redirect(folder(root, session.model.name, iteration)))
         path.mkdir(parents=True, exist_ok=True)
         with state.as_default_group():
             yield path
     finally:
         replacing.end(folders)
     dist.barrier()
-    if here.rank == 0:
+    if session.rank == 0:
         replacing.publish(folders)
         tracker.write(Path(root, tracker.NAME), str(iteration).encode())
     dist.barrier()
@@ -117,11 +117,11 @@ def saving(root: str | Path, iteration: int) -> Iterator[Path]:
 @contextmanager
 def loading(root: str | Path) -> Iterator[Path]:
     """Like `saving`, for the last iteration that counts as saved."""
-    here = state.require_session()
+    session = state.require_session()
     with failing_together():
         if tracker.read(root) is None:
             raise ConfigError(f"{root} holds no finished checkpoint: it has no {tracker.NAME}")
-        found = find(Request(Path(root)), here.placement.config)
+        found = find(Request(Path(root)), session.placement.config)
     sources.require_agreement(found)
     with state.as_default_group():
-        yield found[here.model.name].folder
+        yield found[session.model.name].folder

@@ -72,7 +72,7 @@ class Args(TypedDict, total=False):
     recompute_method: Literal["uniform", "block"] | None
 
 
-class Cost(TypedDict, total=False):
+class CostEntry(TypedDict, total=False):
     units: Annotated[tuple[Amount, ...], _ONE_OR_MORE, AfterValidator(_some_work)]
     vocab_size: Count
     forward_ms: Amount
@@ -103,7 +103,7 @@ class Entry(TypedDict, total=False):
     inputs: Annotated[tuple[Name, ...], _ONE_OR_MORE]
     hccl: Annotated[ByGroup, yaml.keyed(_own_group, "tp: {hccl_buffer_size: 64}")]
     args: Annotated[Args, _keys_of(Args, "num_layers: 24")]
-    cost: Annotated[Cost, _keys_of(Cost, "forward_ms: 12.5")]
+    cost: Annotated[CostEntry, _keys_of(CostEntry, "forward_ms: 12.5")]
     auto_tuning_flag: Switch  # MindSpeed's; it waives a check of names, and we take any
 
 

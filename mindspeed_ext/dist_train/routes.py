@@ -13,7 +13,7 @@ from mindspeed_ext.dist_train.placement import Side
 Runs = list[range]
 
 
-class Block(NamedTuple):
+class Overlap(NamedTuple):
     """A box of one tensor, and where it lies at either end."""
 
     shape: tuple[int, ...]
@@ -51,12 +51,12 @@ class Routes:
             "sp" in split or tp == to_tp % self.source.tp
         )
 
-    def forward(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Block]:
+    def forward(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Overlap]:
         if not self.speaks(sender, receiver, leaf.split):
             return []
         return self._blocks(leaf, samples, sender, receiver)
 
-    def backward(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Block]:
+    def backward(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Overlap]:
         """The parts whose gradient `receiver` returns to `sender`.
 
         TP ranks that hold the same have the same gradient, so one answers. CP ranks each have a
@@ -78,13 +78,13 @@ class Routes:
             runs[leaf.batch_dim] = [range(*rows)]
         return runs
 
-    def _blocks(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Block]:
+    def _blocks(self, leaf: Leaf, samples: int, sender: int, receiver: int) -> list[Overlap]:
         held = _held(leaf, self.source, sender, leaf.split)
         wanted = self.wanted(leaf, samples, sender, receiver)
         blocks = []
         for box in product(*map(_overlaps, held, wanted)):
             shape = tuple(at.stop - at.start for at, _ in box)
-            blocks.append(Block(shape, tuple(at for at, _ in box), tuple(to for _, to in box)))
+            blocks.append(Overlap(shape, tuple(at for at, _ in box), tuple(to for _, to in box)))
         return [block for block in blocks if prod(block.shape)]
 
 
@@ -121,5 +121,5 @@ def _overlaps(held: Runs, wanted: Runs) -> Iterator[tuple[slice, slice]]:
         start = max(ours.start, theirs.start)
         size = min(ours.stop, theirs.stop) - start
         if size > 0:
-            here, there = at + start - ours.start, to + start - theirs.start
-            yield slice(here, here + size), slice(there, there + size)
+            in_source, in_target = at + start - ours.start, to + start - theirs.start
+            yield slice(in_source, in_source + size), slice(in_target, in_target + size)

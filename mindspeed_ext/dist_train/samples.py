@@ -23,15 +23,15 @@ def get_samples(
         same. With them, the batch is balanced.
     keep_whole: the sub-models whose microbatches keep their samples; by default, the last.
     """
-    here, order = state.require_session(), list(range(global_batch_size))
-    batches, name = Batches.of(here.placement, size, "micro-batch size"), here.model.name
+    session, order = state.require_session(), list(range(global_batch_size))
+    batches, name = Batches.of(session.placement, size, "micro-batch size"), session.model.name
     batches.microbatches(global_batch_size, "the global batch size")
     if costs is not None:
         if len(costs) != global_batch_size:
             raise ConfigError(f"got {len(costs)} costs for {global_batch_size} samples.")
-        whole = [here.placement.config.last.name] if keep_whole is None else keep_whole
+        whole = [session.placement.config.last.name] if keep_whole is None else keep_whole
         order = ordered(batches, costs, whole)
-    return batches.cuts[name].of(order, here.placement.coordinate(name, here.rank, "dp"))
+    return batches.cuts[name].of(order, session.placement.coordinate(name, session.rank, "dp"))
 
 
 def ordered(batches: Batches, given: Sequence[Any], whole: Collection[str]) -> list[int]:

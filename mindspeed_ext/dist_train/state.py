@@ -110,20 +110,20 @@ def get_local_names() -> list[str]:
 @contextmanager
 def use(name: str) -> Iterator[None]:
     """Let Megatron's groups, arguments and random state be those of the local sub-model `name`."""
-    here = require_session()
-    before, model = here.model, here.placement.config.named(name)
+    running = require_session()
+    before, model = running.model, running.placement.config.named(name)
     if model is before:
         yield
         return
-    if here.rank not in here.placement.config.ranks(model):
-        raise model.error(f"it does not run on rank {here.rank}")
-    here.switch(before.name, name)
-    here.model = model
+    if running.rank not in running.placement.config.ranks(model):
+        raise model.error(f"it does not run on rank {running.rank}")
+    running.switch(before.name, name)
+    running.model = model
     try:
         yield
     finally:
-        here.switch(name, before.name)
-        here.model = before
+        running.switch(name, before.name)
+        running.model = before
 
 
 def is_in_subworld(name: str) -> bool:
@@ -137,29 +137,29 @@ def is_forward_only_model() -> bool:
 
 def is_pipeline_first_stage(is_global: bool = False) -> bool:
     """Whether this is its sub-model's first stage; with `is_global`, also that nothing feeds it."""
-    here = require_session()
-    return here.stage.number == 0 and not (is_global and here.model.inputs)
+    running = require_session()
+    return running.stage.number == 0 and not (is_global and running.model.inputs)
 
 
 def is_pipeline_last_stage(is_global: bool = False) -> bool:
     """Whether this is its sub-model's last stage; with `is_global`, also that it has the loss."""
-    here = require_session()
-    is_last = here.stage == here.placement.last_stage(here.model.name)
-    return is_last and (here.has_loss or not is_global)
+    running = require_session()
+    is_last = running.stage == running.placement.last_stage(running.model.name)
+    return is_last and (running.has_loss or not is_global)
 
 
 def get_micro_batch_size(size: int) -> int:
     """This sub-model's micro-batch size, when that of the `main_dp` one is `size`."""
-    here = require_session()
-    return Batches.of(here.placement, size, "micro-batch size").cuts[here.model.name].share
+    running = require_session()
+    return Batches.of(running.placement, size, "micro-batch size").cuts[running.model.name].share
 
 
 def get_num_microbatches(global_batch_size: int, size: int) -> int:
     """This sub-model's forward steps a replica, when the main micro-batch size is `size`."""
-    here = require_session()
-    batches = Batches.of(here.placement, size, "micro-batch size")
+    running = require_session()
+    batches = Batches.of(running.placement, size, "micro-batch size")
     count = batches.microbatches(global_batch_size, "the global batch size")
-    return count // batches.cuts[here.model.name].span
+    return count // batches.cuts[running.model.name].span
 
 
 def get_checkpoint_folder(folder: str | Path) -> Path:
@@ -189,12 +189,12 @@ def as_default_group() -> Iterator[None]:
     """
     import torch.distributed as dist
 
-    here, world = require_session(), dist.distributed_c10d._world
+    running, world = require_session(), dist.distributed_c10d._world
     default, ranks = world.default_pg, dict(world.pg_group_ranks)
-    first = 0 if default is here.group else here.ranks.start
+    first = 0 if default is running.group else running.ranks.start
     for group, members in ranks.items():
         world.pg_group_ranks[group] = {rank - first: at for rank, at in members.items()}
-    world.default_pg = here.group
+    world.default_pg = running.group
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from mindspeed_ext.patches.documents import batches, masking, packed, relay
 from mindspeed_ext.patching import PatchManager
 
 
-class Documents(Feature):
+class DocumentMasking(Feature):
     """At every level, since without it middle pipeline stages attend across documents."""
 
     name = "documents"

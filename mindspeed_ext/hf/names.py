@@ -30,7 +30,7 @@ _MLPS = {
 PROJECTIONS, MIXTRAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """`length` rows, from `start`, of the Hugging Face tensor `name`, which has `total`."""
 
     name: str
@@ -39,7 +39,9 @@ class Run(NamedTuple):
     total: int
 
 
-def runs(key: str, leading: tuple[int, ...], rows: int, config: Any, hf_config: Any) -> list[Run]:
+def runs(
+    key: str, leading: tuple[int, ...], rows: int, config: Any, hf_config: Any
+) -> list[RowRange]:
     """The rows of `key`, in order. `leading` is its layer and expert, if not in `key`."""
     if key in VOCABULARY:
         if rows < hf_config.vocab_size:
@@ -59,11 +61,11 @@ def runs(key: str, leading: tuple[int, ...], rows: int, config: Any, hf_config: 
     ]
 
 
-def _all(name: str, rows: int) -> Run:
-    return Run(name, 0, rows, rows)
+def _all(name: str, rows: int) -> RowRange:
+    return RowRange(name, 0, rows, rows)
 
 
-def _in_layer(module: str, rows: int, config: Any, mixtral: bool) -> list[Run]:
+def _in_layer(module: str, rows: int, config: Any, mixtral: bool) -> list[RowRange]:
     if module in _WHOLE:
         return [_all(_WHOLE[module], rows)]
     if module == "self_attention.linear_qkv":
@@ -77,12 +79,12 @@ def _in_layer(module: str, rows: int, config: Any, mixtral: bool) -> list[Run]:
     return {"linear_fc1": halves, "linear_fc2": [_all(down, rows)]}.get(linear, [])
 
 
-def _query_key_value(config: Any) -> list[Run]:
+def _query_key_value(config: Any) -> list[RowRange]:
     """Megatron keeps each group's queries, key and value together."""
     groups, head = config.num_query_groups, config.kv_channels
     sizes = {"q": head * config.num_attention_heads // groups, "k": head, "v": head}
     return [
-        Run(f"self_attn.{kind}_proj", group * size, size, groups * size)
+        RowRange(f"self_attn.{kind}_proj", group * size, size, groups * size)
         for group in range(groups)
         for kind, size in sizes.items()
     ]

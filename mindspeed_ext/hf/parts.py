@@ -88,7 +88,7 @@ def of_shard(shard: Any, config: Any, hf_config: Any) -> Iterator[Part]:
     leading = shard.prepend_axis_num
     (rows, *columns), (first, *across) = shard.global_shape[leading:], shard.global_offset[leading:]
     data = shard.data.detach()
-    found: dict[str, tuple[names.Run, int, list[torch.Tensor]]] = {}
+    found: dict[str, tuple[names.RowRange, int, list[torch.Tensor]]] = {}
     at = -first  # where the next run starts, in this shard's rows
     for run in names.runs(shard.key, shard.global_offset[:leading], rows, config, hf_config):
         low, high = max(at, 0), min(at + run.length, len(data))

@@ -19,7 +19,7 @@ from mindspeed_ext.hf.exporting import Export
 from mindspeed_ext.hf.loading import INDEX, SINGLE
 
 #: For each rank that writes, the tensors of each of its files.
-Plan = dict[int, list[list[str]]]
+FilePlan = dict[int, list[list[str]]]
 
 
 def save_pretrained(
@@ -72,9 +72,9 @@ def _size(export: Export, name: str) -> int:
     return math.prod(export.shape(name)) * export.dtype.itemsize
 
 
-def _plan(export: Export, max_shard_size: int) -> Plan:
+def _plan(export: Export, max_shard_size: int) -> FilePlan:
     """Give each tensor, largest first, to the least busy of the ranks that hold part of it."""
-    plan: Plan = {}
+    plan: FilePlan = {}
     load: dict[int, int] = defaultdict(int)
     room: dict[int, int] = defaultdict(int)
     for name in sorted(export.holders, key=lambda name: -_size(export, name)):
@@ -88,14 +88,14 @@ def _plan(export: Export, max_shard_size: int) -> Plan:
     return plan
 
 
-def _file_names(plan: Plan) -> dict[str, str]:
+def _file_names(plan: FilePlan) -> dict[str, str]:
     """By tensor."""
     files = [names for owned in plan.values() for names in owned]
     pattern = SINGLE if len(files) == 1 else f"model-{{:05d}}-of-{len(files):05d}.safetensors"
     return {name: pattern.format(n) for n, names in enumerate(files, 1) for name in names}
 
 
-def _start(draft: Path, export: Export, plan: Plan, tokenizer: Any) -> None:
+def _start(draft: Path, export: Export, plan: FilePlan, tokenizer: Any) -> None:
     """Write all but the weights."""
     draft.mkdir(parents=True)
     config, dtype = export.config, str(export.dtype).removeprefix("torch.")
@@ -125,7 +125,7 @@ def _copy(origin: Path, draft: Path, patterns: tuple[str, ...]) -> None:
         shutil.copyfile(path, copy)
 
 
-def _write_weights(what: str, draft: Path, export: Export, plan: Plan) -> None:
+def _write_weights(what: str, draft: Path, export: Export, plan: FilePlan) -> None:
     """In each round, every rank with a file left collects it, and then all of them write."""
     file_names = _file_names(plan)
     for files in itertools.zip_longest(*plan.values(), fillvalue=()):

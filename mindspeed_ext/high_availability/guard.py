@@ -32,38 +32,38 @@ def log(message: str) -> None:
 
 
 class Guard:
-    """`save(mark)` is called at most once, and no update begins after that.
+    """`save(snapshot)` is called at most once, and no update begins after that.
 
-    A mark holds the small state of a finished step. The large state stays where it is, and
+    A snapshot holds the small state of a finished step. The large state stays where it is, and
     belongs to that step until the next update begins.
     """
 
-    def __init__(self, alarm: Path, save: Callable[[Any], str]) -> None:
+    def __init__(self, rescue_folder: Path, save: Callable[[Any], str]) -> None:
         #: A folder that exists once any rank has begun to save.
-        self.alarm = alarm
+        self.rescue_folder = rescue_folder
         self._save = save
-        self._mark: Any = None
+        self._snapshot: Any = None
         self._changed = threading.Condition()
         self._watching = self._agreeing = self._stopping = self._frozen = False
         #: The name of the exception that ended the training thread's work.
         self._raised = ""
 
-    def finish_step(self, mark: Any) -> None:
+    def finish_step(self, snapshot: Any) -> None:
         with self._changed:
-            self._mark = mark
+            self._snapshot = snapshot
             self._changed.notify_all()
 
     def begin_update(self, wait_for_all: Callable[[], None]) -> None:
         """Return only when all ranks are here, so that a dead one leaves them all at one step."""
         with self._changed:
-            if self._mark is None:
+            if self._snapshot is None:
                 return
             self._changed.wait_for(lambda: not self._stopping)  # until the process exits
             self._agreeing = True
         wait_for_all()
         with self._changed:
             self._changed.wait_for(lambda: not self._frozen)
-            self._mark, self._agreeing = None, False
+            self._snapshot, self._agreeing = None, False
             self._changed.notify_all()
 
     @contextmanager
@@ -117,8 +117,8 @@ class Guard:
         events.register(reader, select.POLLIN)
         while True:
             if not events.poll(POLL_SECONDS * 1000):
-                if os.path.exists(self.alarm):
-                    return "another rank's alarm"
+                if os.path.exists(self.rescue_folder):
+                    return "another rank's rescue"
             elif signal.SIGTERM in (numbers := os.read(reader, 256)):
                 return "SIGTERM"
             elif _ENDED in numbers:
@@ -128,18 +128,18 @@ class Guard:
         with self._changed:
             self._stopping = True
         try:
-            self.alarm.mkdir(parents=True, exist_ok=True)
-            mark = self._freeze()
-            return self._save(mark) if mark else "it is in mid-update, so it saves nothing"
+            self.rescue_folder.mkdir(parents=True, exist_ok=True)
+            snapshot = self._freeze()
+            return self._save(snapshot) if snapshot else "it is in mid-update, so it saves nothing"
         except Exception as error:
             return f"saving failed: {error!r}\n{traceback.format_exc()}"
 
     def _freeze(self) -> Any:
         with self._changed:
             self._changed.wait_for(lambda: self._raised or not self._agreeing, AGREE_SECONDS)
-            self._changed.wait_for(lambda: self._raised or self._mark, UPDATE_SECONDS)
+            self._changed.wait_for(lambda: self._raised or self._snapshot, UPDATE_SECONDS)
             self._frozen = True
-            return self._mark
+            return self._snapshot
 
 
 def _overlook_dying_workers(*_: Any) -> None:

@@ -44,15 +44,18 @@ _REGENERATED = (
 )
 
 
-class BesideRunner(FeatureRunner):
+class MindSpeedRunner(FeatureRunner):
     """Our features see only the flags that they serve here; the rest stay at their defaults."""
 
     def __init__(self, features: list[Feature], patch_manager: PatchManager) -> None:
-        if (here := device.current().name) != "npu":
-            raise ConfigError(f"MindSpeed is loaded, so the device must be npu, not {here}")
+        if (device_name := device.current().name) != "npu":
+            raise ConfigError(f"MindSpeed is loaded, so the device must be npu, not {device_name}")
         super().__init__(features, patch_manager)
         self.features = [feature for feature in features if feature.name in _FEATURES]
-        self._own_patches = {"arguments": self._own_patches["arguments"], "beside": self._patches()}
+        self._own_patches = {
+            "arguments": self._own_patches["arguments"],
+            "mindspeed": self._patches(),
+        }
         #: Megatron's arguments, where its parser has run.
         self._args = Namespace()
         #: All that MindSpeed's `repatch` has been given, and so keeps.

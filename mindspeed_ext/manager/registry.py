@@ -10,7 +10,7 @@ from mindspeed_ext.features.checkpoints import Checkpoints
 from mindspeed_ext.features.compatibility import Ascend, Compatibility
 from mindspeed_ext.features.context_parallel import ContextParallel
 from mindspeed_ext.features.dist_train import DistTrain
-from mindspeed_ext.features.documents import Documents
+from mindspeed_ext.features.documents import DocumentMasking
 from mindspeed_ext.features.expert_groups import ExpertGroups
 from mindspeed_ext.features.frameworks import Frameworks
 from mindspeed_ext.features.hccl import HcclBuffers, HcclOptions
@@ -37,7 +37,7 @@ BUILT_IN: list[type[Feature]] = [
     fused_ops.FusedAdamW,
     fused_ops.FewerSyncs,
     fused_ops.CpuTuning,
-    Documents,
+    DocumentMasking,
     ContextParallel,
     TensorParallel2D,
     ProcessGroups,

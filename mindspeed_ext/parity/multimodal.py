@@ -49,7 +49,7 @@ class MultimodalTrainer(Trainer):
         model.prepare(job, [chunk.cuda(torch.cuda.current_device())])
         return chunk.config, [chunk]
 
-    def _of_colocated(self, method: str) -> list[Any]:
+    def _from_colocated(self, method: str) -> list[Any]:
         found = []
         for name, colocated_model in self.colocated_models.items():
             with dist_train.use(name):
@@ -57,10 +57,10 @@ class MultimodalTrainer(Trainer):
         return found
 
     def gradients(self) -> list[Piece]:
-        return self._of_colocated("gradients") + super().gradients()
+        return self._from_colocated("gradients") + super().gradients()
 
     def weights(self) -> list[Piece]:
-        return self._of_colocated("weights") + super().weights()
+        return self._from_colocated("weights") + super().weights()
 
     def _part(self, name: str) -> Any:
         job, is_gpt = self.job, name == self.job.names[-1]

@@ -14,7 +14,7 @@ from mindspeed_ext.tensor_parallel_2d import transfers
 
 
 @dataclass(frozen=True)
-class Cut:
+class WeightGrid:
     """How a weight of [outputs, inputs] is shared.
 
     Coming in, tokens are cut among `outputs` and features among `inputs`. Going out, the reverse.
@@ -27,7 +27,7 @@ class Cut:
     overlap_sum: bool = False
 
 
-def linear(x: Tensor, weight: Tensor, cut: Cut) -> Tensor:
+def linear(x: Tensor, weight: Tensor, cut: WeightGrid) -> Tensor:
     """This rank's tile of `x @ weight.T`, from its tiles of both."""
     # A sequence is checked as it enters the block, but Megatron may run an MLP on chunks of it.
     tokens = len(x) * cut.outputs.size
@@ -64,7 +64,7 @@ class _Linear(torch.autograd.Function):
     """Keeps only its own tile of the input, and gathers it again going backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, cut: Cut) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, cut: WeightGrid) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.cut = cut
         if cut.overlap_sum:

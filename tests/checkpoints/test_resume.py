@@ -67,10 +67,10 @@ def test_another_layout_continues_within_rounding(tmp_path, corpus):
 def _as_on_an_accelerator():
     def rng_state(original, *args, **kwargs):
         result = original(*args, **kwargs)
-        (streams,) = getattr(result, "data", result)
+        (rng_states,) = getattr(result, "data", result)
         philox = torch.zeros(16, dtype=torch.uint8)
-        named = dict.fromkeys(streams["rng_tracker_states"], philox)
-        streams.update(cuda_rng_state=philox, rng_tracker_states=named)
+        named = dict.fromkeys(rng_states["rng_tracker_states"], philox)
+        rng_states.update(cuda_rng_state=philox, rng_tracker_states=named)
         return result
 
     def save(original, *args, **kwargs):
@@ -81,7 +81,7 @@ def _as_on_an_accelerator():
     wrap("megatron.training.checkpointing.save_checkpoint", save)
 
 
-def test_another_device_continues_with_new_random_streams(tmp_path, corpus):
+def test_another_device_continues_with_new_rng_states(tmp_path, corpus):
     flags = f"{SMALL} {NO_DROPOUT} {FP16}"
     (whole,) = pretrain(tmp_path, corpus, f"{flags} --save {tmp_path}", 1, _as_on_an_accelerator)
     (rest,) = pretrain(tmp_path, corpus, f"{flags} {resume(tmp_path)}")

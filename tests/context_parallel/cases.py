@@ -27,7 +27,7 @@ def _group(name, size, stride=1):
 def groups(ulysses, ring, window=1, overlap_group=False, kind="p2p"):
     """None on the ranks that are left over."""
     size, rank = ulysses * ring, dist.get_rank()
-    second = _group("twin", size) if overlap_group else None
+    second = _group("overlap", size) if overlap_group else None
     heads, blocks = _group("", ulysses), _group("", ring, ulysses)
     inner = _group("window", window, ulysses)
     if rank >= size:

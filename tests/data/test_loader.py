@@ -22,7 +22,7 @@ from torch.utils.data import (
 )
 
 from mindspeed_ext.data import Loader, prepare_dataloader
-from mindspeed_ext.data.batches import Batches, Share
+from mindspeed_ext.data.batches import BatchSampler, Share
 from mindspeed_ext.data.order import Shuffled
 from mindspeed_ext.errors import ConfigError
 
@@ -45,7 +45,7 @@ class Noisy:
 
 def replicas(size, count, batch_size, drop_last=False, recut=False, **options):
     shares = (Share(rank, count, batch_size, recut) for rank in range(count))
-    samplers = (Batches(Shuffled(size, 7), share, 7, drop_last) for share in shares)
+    samplers = (BatchSampler(Shuffled(size, 7), share, 7, drop_last) for share in shares)
     return [Loader(Noisy(size), each, collate_fn=list, **options) for each in samplers]
 
 

@@ -74,7 +74,7 @@ def read_on_shared_ranks(config):
     return read
 
 
-def test_a_sub_model_that_shares_ranks_gets_its_hosts_samples(tmp_path):
+def test_a_sub_model_that_shares_ranks_gets_its_owners_samples(tmp_path):
     host = "{name: gpt, world_size: 2, tensor_model_parallel_size: 2}"
     (config := tmp_path / "models.yaml").write_text(
         f"model_config: [{{name: vit, shares: gpt}}, {host}]"

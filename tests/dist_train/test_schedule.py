@@ -91,7 +91,7 @@ def test_each_stage_runs_1f1b(schedule):
             assert not any(action.backward for action in listed)
 
 
-def test_a_guest_runs_in_bursts_that_bound_what_it_holds():
+def test_a_colocated_model_runs_in_bursts_that_bound_what_it_holds():
     colocated_model = SubModel("vit", 4, 0, shares="gpt", run_ahead=2)
     owner = SubModel("gpt", 4, 1, pipeline_model_parallel_size=4, inputs=("vit",))
     batches = Batches.of(Placement.of(Config("", (colocated_model, owner)), 4, {}), 1)

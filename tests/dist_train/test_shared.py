@@ -36,7 +36,7 @@ def _each_has_its_own_state():
         dist_train.get_samples(3, 1)
 
 
-def _an_overflow_in_the_guest_stops_both(trainer):
+def _an_overflow_in_the_colocated_model_stops_both(trainer):
     colocated_model, seen = trainer.colocated_models["vit"], []
     for overflows in (True, False):
         trainer.forward_backward(0)
@@ -82,7 +82,7 @@ def _all(job, root):
 
     trainer = MultimodalTrainer(job)
     _each_has_its_own_state()
-    _an_overflow_in_the_guest_stops_both(trainer)
+    _an_overflow_in_the_colocated_model_stops_both(trainer)
     _checkpoints(trainer, root)
 
 

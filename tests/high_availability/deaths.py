@@ -94,7 +94,9 @@ def until_death(folder, corpus, flags, world_size, death, setup=None):
         if death.how == "hang":
             time.sleep(0.5)
             for rank in survivors:
-                with contextlib.suppress(ProcessLookupError):  # it has seen the alarm already
+                with contextlib.suppress(
+                    ProcessLookupError
+                ):  # it has seen the rescue folder already
                     os.kill(int((folder / f"pid{rank}").read_text()), signal.SIGTERM)
         deadline = time.monotonic() + 180
         while not all(words().values()) and time.monotonic() < deadline:

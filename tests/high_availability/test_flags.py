@@ -99,7 +99,7 @@ def test_getters_name_the_consecutive_parts():
     for rank, answers in enumerate(run_ranks(ask_the_getters, 4)):
         part = [[0, 1], [2, 3]][rank // 2]
         groups = (
-            f"dp_{axis}_replica_group{twin}" for axis in ("cp", "ep") for twin in ("", "_gloo")
+            f"dp_{axis}_replica_group{suffix}" for axis in ("cp", "ep") for suffix in ("", "_gloo")
         )
         assert answers == {
             **dict.fromkeys(groups, part),

@@ -24,7 +24,7 @@ def run(tmp_path, body, before_saving=lambda: None):
         return "saved"
 
     def main():
-        watched = guard.Guard(tmp_path / "alarm", save)
+        watched = guard.Guard(tmp_path / "rescue", save)
         watched.finish_step("1")
         with watched.watching():
             body(watched)
@@ -50,7 +50,7 @@ def block_in_c():
 
 def test_sigterm_saves_although_the_main_thread_never_returns(tmp_path):
     assert run(tmp_path, lambda watched: block_in_c()) == (143, "1")
-    assert (tmp_path / "alarm").is_dir()
+    assert (tmp_path / "rescue").is_dir()
 
 
 def test_an_update_that_ends_in_time_is_saved(tmp_path):
@@ -95,7 +95,7 @@ def test_an_error_in_a_signal_handler_does_not_end_the_save(tmp_path):
     assert run(tmp_path, body, lose_a_worker) == (1, "1")
 
 
-def test_terminating_a_forked_worker_is_no_alarm(tmp_path):
+def test_terminating_a_forked_worker_starts_no_rescue(tmp_path):
     def body(watched):
         started = FORK.Event()
         (worker := FORK.Process(target=lambda: (started.set(), time.sleep(60)))).start()

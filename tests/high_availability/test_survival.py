@@ -81,7 +81,7 @@ def test_tp_pp_and_ep_survive_a_fault_that_no_signal_announces(tmp_path, corpus)
     flags += f" {SHARDED}" if release.at_least("0.13") else ""
     deaths = [Death(5, 3, "after-reduction", "raise")]
     words, first = survive(tmp_path, corpus, flags, 8, deaths, draw_unlike_other_ranks)
-    assert any(said.startswith("another rank's alarm") for said in words[0].values())
+    assert any(said.startswith("another rank's rescue") for said in words[0].values())
     assert first == 3
 
 

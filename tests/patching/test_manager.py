@@ -36,7 +36,7 @@ def test_a_function_and_its_renamed_alias_are_patched_and_restored(
     assert core.add(1) == user.table["add"](1) == 2
 
 
-def test_a_function_of_the_host_that_was_stored_before_its_patch_follows_it(package):
+def test_a_function_of_the_library_that_was_stored_before_its_patch_follows_it(package):
     manager = PatchManager("megatron-core", "0.16.1", package=package.name)
     stored = package.load("user").table["add"]
     for _ in range(2):

@@ -127,7 +127,7 @@ def rng_after_training(folder, argv):
     return torch.get_rng_state()
 
 
-def test_tensor_parallel_ranks_keep_one_dropout_stream(tmp_path, corpus):
+def test_tensor_parallel_ranks_keep_one_dropout_rng_state(tmp_path, corpus):
     argv = arguments(corpus, "--tensor-model-parallel-size 2 --dataloader-type cyclic")
     assert torch.equal(*run_ranks(rng_after_training, 2, tmp_path, argv))
 

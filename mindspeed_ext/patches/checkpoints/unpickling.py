@@ -88,5 +88,5 @@ def load_storage(data: bytes) -> Any:
 def restore_on_host(
     original: Callable[..., Any], storage: Any, location: str, *args: Any, **kwargs: Any
 ) -> Any:
-    here = location.partition(":")[0] == device.current().name
-    return original(storage, location if here else "cpu", *args, **kwargs)
+    is_our_device = location.partition(":")[0] == device.current().name
+    return original(storage, location if is_our_device else "cpu", *args, **kwargs)

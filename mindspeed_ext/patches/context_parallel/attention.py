@@ -13,7 +13,7 @@ from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.patches import attention as local
 from mindspeed_ext.patches.attention import ATTENTION
 from mindspeed_ext.patches.context_parallel import limits
-from mindspeed_ext.patches.context_parallel.dropout import own_draws
+from mindspeed_ext.patches.context_parallel.dropout import per_rank_rng
 from mindspeed_ext.patches.packing import document_bounds, end_to_end, on_host, side_by_side
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
@@ -91,5 +91,5 @@ def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: 
     groups = extra.context_groups(module.context_kind)
     if local.options(module)["dropout_p"] == 0:
         return _attend(module, given, groups).flatten(-2).contiguous()
-    with local.dropout_rng(module), own_draws(groups.whole.index, given["query"].device):
+    with local.dropout_rng(module), per_rank_rng(groups.whole.index, given["query"].device):
         return _attend(module, given, groups).flatten(-2).contiguous()

@@ -1,4 +1,4 @@
-"""Megatron gives all ranks of a sequence one stream of random numbers; here each has its own."""
+"""Megatron gives all ranks of a sequence one RNG state; here each has its own."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -17,10 +17,10 @@ _REPEATS = "All ranks of a sequence would draw the same noise."
 
 
 @contextmanager
-def own_draws(rank: int, device: torch.device) -> Iterator[None]:
-    """The shared stream moves on by one draw on every rank.
+def per_rank_rng(rank: int, device: torch.device) -> Iterator[None]:
+    """The shared RNG state moves on by one draw on every rank.
 
-    So recomputation and checkpoints, which restore that stream, repeat these draws too.
+    So recomputation and checkpoints, which restore that state, repeat these draws too.
     """
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     shared = generator.get_state()
@@ -40,7 +40,7 @@ def _is_split() -> bool:
 def _on_own_tokens(device: torch.device, draw: Callable[..., Tensor], *args: Any) -> Tensor:
     from megatron.core.parallel_state import get_context_parallel_rank
 
-    with own_draws(get_context_parallel_rank(), device):
+    with per_rank_rng(get_context_parallel_rank(), device):
         return draw(*args)
 
 

@@ -58,7 +58,7 @@ def without_groups(arguments: dict[str, Any]) -> dict[str, Any]:
     reason="Builds and loads each sub-model that shares this rank, before the one that owns it.",
 )
 def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    here, given = state.require_session(), bind(original, args, kwargs).arguments
+    session, given = state.require_session(), bind(original, args, kwargs).arguments
     if given["model_provider_func"] is None:
         raise ConfigError("sub-models that share ranks need a model_provider function.")
     flags, owner_config = vars(settings.get()), _run_config()
@@ -68,11 +68,11 @@ def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             context: dict[str, Any] = {}
             own = given | {"checkpointing_context": context} | _own_setup(given, owner_config)
             model, optimizer, scheduler = original(**own)
-        here.colocated_models[name] = ColocatedModel(model, optimizer, scheduler, context)
+        session.colocated_models[name] = ColocatedModel(model, optimizer, scheduler, context)
         flags.update(before)  # loading expects to find no progress
     model, optimizer, scheduler = original(*args, **kwargs)
     if scheduler is not None:
-        _drive(scheduler, [each.scheduler for each in here.colocated_models.values()])
+        _drive(scheduler, [each.scheduler for each in session.colocated_models.values()])
     return model, optimizer, scheduler
 
 
@@ -137,12 +137,12 @@ def data_iterators(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def saves(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """For each sub-model on this rank, the arguments of `save_checkpoint`, given the owner's."""
-    here, iterators = state.require_session(), given["train_data_iterator"]
+    session, iterators = state.require_session(), given["train_data_iterator"]
     for at, name in enumerate(state.get_local_names()):
         own = dict(given)
-        if here.colocated_models and isinstance(iterators, list):
+        if session.colocated_models and isinstance(iterators, list):
             own["train_data_iterator"] = iterators[at]
-        if colocated_model := here.colocated_models.get(name):
+        if colocated_model := session.colocated_models.get(name):
             own = without_groups(own) | {
                 "model": colocated_model.model,
                 "optimizer": given["optimizer"] and colocated_model.optimizer,

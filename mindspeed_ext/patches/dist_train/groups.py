@@ -87,7 +87,7 @@ def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
     own = rank in ranks and (not model.shares or model.name in switching.arguments)
     with (
         swapped(dist, get_rank=get_rank, get_world_size=posing(dist.get_world_size, len(ranks))),
-        swapped(groups, block=groups.Block(model.name, ranks.start, model.hccl)),
+        swapped(groups, subworld=groups.Subworld(model.name, ranks.start, model.hccl)),
         settings.override(**(switching.arguments.get(model.name, {}) if own else _NOT_THEIRS)),
     ):
         yield

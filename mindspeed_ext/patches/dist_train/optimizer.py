@@ -37,16 +37,16 @@ _SHARED = (
     reason="Frozen sub-models get no gradient buffers, and encoders may skip a microbatch.",
 )
 def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    here, call = state.require_session(), bind(original, args, kwargs)
+    session, call = state.require_session(), bind(original, args, kwargs)
     given = call.arguments
-    if here.model.forward_only:
+    if session.model.forward_only:
         given["module"].requires_grad_(False)
         given.pop("full_param_layout", None)
-    if not here.has_loss:
+    if not session.has_loss:
         given["ddp_config"] = replace(given["ddp_config"], **dict.fromkeys(OVERLAPS, False))
     with state.as_default_group():  # it has barriers for some kinds of buffer
         original(*call.args, **call.kwargs)
-    if here.model.shares:  # its replicas may be ranks that the owner's layout has seeded apart
+    if session.model.shares:  # its replicas may be ranks that the owner's layout has seeded apart
         with torch.no_grad():
             given["self"].broadcast_params()
 
@@ -58,8 +58,8 @@ def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from megatron.core.optimizer import ChainedOptimizer
 
-    here, config = state.require_session(), bind(original, args, kwargs).arguments["config"]
-    if here.model.forward_only:
+    session, config = state.require_session(), bind(original, args, kwargs).arguments["config"]
+    if session.model.forward_only:
         optimizer = ChainedOptimizer([])
         optimizer.config, optimizer.step = config, lambda: (True, None, None)
     else:
@@ -72,12 +72,12 @@ def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
             )
         for part in optimizer.chained_optimizers:
             if part.get_grad_stats_parallel_group() is None:  # the world
-                part.get_grad_stats_parallel_group = lambda: here.group
-        here.optimizers[here.model.name] = _Member(here.model.name, optimizer, config)
-    if not here.model.shares:
-        _join(here, optimizer)
-    elif not here.model.forward_only:
-        optimizer.step = functools.partial(_refuse_step, here.model)
+                part.get_grad_stats_parallel_group = lambda: session.group
+        session.optimizers[session.model.name] = _Member(session.model.name, optimizer, config)
+    if not session.model.shares:
+        _join(session, optimizer)
+    elif not session.model.forward_only:
+        optimizer.step = functools.partial(_refuse_step, session.model)
     return optimizer
 
 
@@ -85,14 +85,14 @@ def _refuse_step(model: SubModel) -> None:
     raise model.error(f"the optimizer of '{model.shares}' steps it too, so step that one alone")
 
 
-def _join(here: state.Session, optimizer: Any) -> None:
+def _join(session: state.Session, optimizer: Any) -> None:
     """Let the owner's `optimizer` answer for the job, and step the colocated models' with it."""
-    trained = [model for model in here.local_models if not model.forward_only]
-    if missing := [model for model in trained if model.name not in here.optimizers]:
-        raise missing[0].error(f"make its optimizer before that of '{here.model.name}'")
-    if members := [here.optimizers.pop(model.name) for model in trained]:
-        check_shared(here.trained_group, [member.settings for member in members])
-        _Joined(here, members, optimizer)
+    trained = [model for model in session.local_models if not model.forward_only]
+    if missing := [model for model in trained if model.name not in session.optimizers]:
+        raise missing[0].error(f"make its optimizer before that of '{session.model.name}'")
+    if members := [session.optimizers.pop(model.name) for model in trained]:
+        check_shared(session.trained_group, [member.settings for member in members])
+        _Joined(session, members, optimizer)
 
 
 def check_shared(group: Any, ours: list[dict[str, Any]]) -> None:
@@ -103,9 +103,9 @@ def check_shared(group: Any, ours: list[dict[str, Any]]) -> None:
             raise ConfigError(f"all sub-models that train need the same {name}, not {values}.")
 
 
-def total(here: state.Session, value: Any, group: Any) -> float:
+def total(session: state.Session, value: Any, group: Any) -> float:
     """The sum over the owners in `group` of a value that all ranks of each one agree on."""
-    own = float(value or 0) if here.rank == here.ranks.start else 0.0
+    own = float(value or 0) if session.rank == session.ranks.start else 0.0
     summed = torch.tensor([own], dtype=torch.float32, device="cuda")
     torch.distributed.all_reduce(summed, group=group)
     return summed.item()
@@ -132,8 +132,8 @@ class _Joined:
     The last member asks all ranks during its step. The others then step on those answers.
     """
 
-    def __init__(self, here: state.Session, members: list[_Member], owner: Any) -> None:
-        self.here, self.members = here, members
+    def __init__(self, session: state.Session, members: list[_Member], owner: Any) -> None:
+        self.session, self.members = session, members
         self.answers: dict[str, Any] = {}
         counts_zeros = members[-1].settings["log_num_zeros_in_grad"]
         for method in (*_QUESTIONS, "count_zeros") if counts_zeros else _QUESTIONS:
@@ -169,7 +169,7 @@ class _Joined:
             for scaler in scalers:
                 undecided.enter_context(swapped(scaler, update=lambda overflow: None))
             overflow = torch.tensor([sum(self._each("prepare_grads"))], device="cuda")
-        torch.distributed.all_reduce(overflow, group=self.here.trained_group)
+        torch.distributed.all_reduce(overflow, group=self.session.trained_group)
         anywhere = overflow.item() > 0
         for scaler in scalers:
             scaler.update(anywhere)
@@ -177,7 +177,7 @@ class _Joined:
 
     def get_grad_norm(self) -> float:
         squared = sum(norm**2 for norm in self._each("get_grad_norm"))
-        return total(self.here, squared, self.here.trained_group) ** 0.5
+        return total(self.session, squared, self.session.trained_group) ** 0.5
 
     def count_zeros(self) -> float:
-        return total(self.here, sum(self._each("count_zeros")), self.here.trained_group)
+        return total(self.session, sum(self._each("count_zeros")), self.session.trained_group)

@@ -68,10 +68,10 @@ def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return loaders
     if resizing := [name for name in RESIZING if vars(settings.get()).get(name)]:
         raise ConfigError(f"a dataset with sample_cost cannot go with {flag(resizing[0])}.")
-    here, batches = state.require_session(), _batches()
+    session, batches = state.require_session(), _batches()
     whole = [name for name, own in arguments.items() if _needs_whole(name, own)]
-    name, length = here.model.name, settings.get().global_batch_size
-    replica = here.placement.coordinate(name, here.rank, "dp")
+    name, length = session.model.name, settings.get().global_batch_size
+    replica = session.placement.coordinate(name, session.rank, "dp")
 
     def cut(chunk: list[int]) -> list[list[int]]:
         order = samples.ordered(batches, list(map(cost, chunk)), whole)

@@ -53,19 +53,19 @@ def forward_backward(
 
     `model` and `data_iterator` list one for each of `dist_train.get_local_names()`.
     """
-    here = state.require_session()
+    session = state.require_session()
     if p2p_communicator is not None:
         raise ConfigError("--dist-train does not support a p2p_communicator.")
-    size, microbatches = _job_sizes(here, micro_batch_size, num_microbatches)
-    cuts = here.pipeline.plan(size, microbatches, not forward_only)[0].batches.cuts
+    size, microbatches = _job_sizes(session, micro_batch_size, num_microbatches)
+    cuts = session.pipeline.plan(size, microbatches, not forward_only)[0].batches.cuts
     works = {
         name: _Work(name, forward_step_func, data, chunk, microbatches // cuts[name].span)
-        for name, chunk, data in _parts(here, model, data_iterator)
+        for name, chunk, data in _parts(session, model, data_iterator)
     }
     *_, owner = works.values()
     trained = [work for work in works.values() if not (forward_only or work.frozen)]
-    if not here.has_stepped:
-        here.has_stepped = True
+    if not session.has_stepped:
+        session.has_stepped = True
         scaling = (not work.averaged for work in works.values() if not work.frozen)
         check_shared(None, [{"calculate_per_token_loss": per_token} for per_token in scaling])
     with _timed(owner.config, "forward-backward", 1, owner.config.barrier_with_L1_time):
@@ -75,30 +75,30 @@ def forward_backward(
                 unsynced.enter_context(work.unsynced)
             for work in trained:
                 work.begin_training()
-            here.pipeline.run(size, microbatches, not forward_only, works)
-        tokens = _job_tokens(here, owner) if trained and not trained[0].averaged else None
+            session.pipeline.run(size, microbatches, not forward_only, works)
+        tokens = _job_tokens(session, owner) if trained and not trained[0].averaged else None
         for work in reversed(trained):
             work.finalize(tokens, **({"force_all_reduce": True} if force_all_reduce else {}))
     # Megatron's loop reads a first report on the last stage of any sub-model.
     return [{}] if state.is_pipeline_last_stage() and not owner.has_loss else owner.reports
 
 
-def _job_sizes(here: state.Session, size: int, count: int) -> tuple[int, int]:
+def _job_sizes(session: state.Session, size: int, count: int) -> tuple[int, int]:
     """The main micro-batch size and the job's number of microbatches, from the owner's."""
-    layouts, span = here.placement.layouts, here.model.span or 1
-    main = here.placement.config.main.name
-    main_size, rest = divmod(size * layouts[here.model.name].dp // span, layouts[main].dp)
-    if here.model.shares:
-        raise here.model.error("run the schedule outside dist_train.use: it runs all sub-models")
+    layouts, span = session.placement.layouts, session.model.span or 1
+    main = session.placement.config.main.name
+    main_size, rest = divmod(size * layouts[session.model.name].dp // span, layouts[main].dp)
+    if session.model.shares:
+        raise session.model.error("run the schedule outside dist_train.use: it runs all sub-models")
     if rest:
-        raise here.model.error(
+        raise session.model.error(
             f"micro_batch_size {size} fits no size of '{main}'. Give each sub-model the size that "
             "dist_train.get_micro_batch_size returns."
         )
     return main_size, count * span
 
 
-def _parts(here: state.Session, model: Any, data: Any) -> Iterator[tuple[str, Any, Any]]:
+def _parts(session: state.Session, model: Any, data: Any) -> Iterator[tuple[str, Any, Any]]:
     """The name, the model and the data iterator of each sub-model on this rank."""
     from megatron.core.utils import get_model_config
 
@@ -106,7 +106,7 @@ def _parts(here: state.Session, model: Any, data: Any) -> Iterator[tuple[str, An
     if len(models) == 1:
         config = get_model_config(models[0])
         models = [
-            each.follow(models[0], config) for each in here.colocated_models.values()
+            each.follow(models[0], config) for each in session.colocated_models.values()
         ] + models
     iterators = [None] * len(names) if data is None else _listed(data)
     if len(models) != len(names) or len(iterators) != len(names):
@@ -121,12 +121,12 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _job_tokens(here: state.Session, owner: "_Work") -> torch.Tensor:
-    cp, tp = (here.placement.coordinate(owner.name, here.rank, axis) for axis in ("cp", "tp"))
+def _job_tokens(session: state.Session, owner: "_Work") -> torch.Tensor:
+    cp, tp = (session.placement.coordinate(owner.name, session.rank, axis) for axis in ("cp", "tp"))
     if not release.has(changes.LOCAL_TOKEN_COUNTS):
         tp += cp
     total = owner.tokens * (owner.has_loss and tp == 0)
-    torch.distributed.all_reduce(total, group=here.trained_group)
+    torch.distributed.all_reduce(total, group=session.trained_group)
     return total
 
 
@@ -148,11 +148,11 @@ class _Work:
     def __init__(self, name: str, step: Any, data: Any, model: Any, microbatches: int) -> None:
         from megatron.core.utils import get_model_config
 
-        self.here, self.name = state.require_session(), name
+        self.session, self.name = state.require_session(), name
         self.model, self.microbatches, self.config = model, microbatches, get_model_config(model)
-        placement = self.here.placement
+        placement = self.session.placement
         own, last = placement.config.named(name), placement.last_stage(placement.config.last.name)
-        self.has_loss = placement.stage_of(self.here.rank, name) == last
+        self.has_loss = placement.stage_of(self.session.rank, name) == last
         self.frozen, self.averaged = own.forward_only, not self.config.calculate_per_token_loss
         self.sharded = self.config.sequence_parallel or own.context_parallel_size > 1
         self.reports: list[Any] = []
@@ -176,7 +176,7 @@ class _Work:
     def _forward(self, microbatch: int, inputs: dict[str, Any]) -> Any:
         from megatron.core.pipeline_parallel import schedules
 
-        here, outputs = self.here, []
+        session, outputs = self.session, []
 
         def hand_on(*args: Any) -> Any:
             """Megatron expects one tensor, and a loss from any sub-model's last stage."""
@@ -184,8 +184,11 @@ class _Work:
             return torch.zeros([], device="cuda"), lambda nothing, **_: (nothing, {})
 
         previous = inputs.pop(self.name, None)
-        newer = {"cp_group_size": here.model.context_parallel_size, "is_last_stage": self.has_loss}
-        here.inputs = inputs
+        newer = {
+            "cp_group_size": session.model.context_parallel_size,
+            "is_last_stage": self.has_loss,
+        }
+        session.inputs = inputs
         loss, tokens = schedules.forward_step(
             self.step if self.has_loss else hand_on,
             self.data,
@@ -199,7 +202,7 @@ class _Work:
             current_microbatch=microbatch,
             **(newer if release.has(changes.FORWARD_STEP_ARGUMENTS) else {}),
         )
-        here.inputs = {}
+        session.inputs = {}
         self.tokens += tokens
         return loss[0] if self.has_loss else outputs[0]
 
@@ -216,7 +219,9 @@ class _Work:
         """`tokens` are the job's. One replica reports them, as Megatron sums over replicas."""
         if tokens is not None:
             axes = ("dp", "cp") if release.has(changes.LOCAL_TOKEN_COUNTS) else ("dp",)
-            where = (self.here.placement.coordinate(self.name, self.here.rank, a) for a in axes)
+            where = (
+                self.session.placement.coordinate(self.name, self.session.rank, a) for a in axes
+            )
             tokens = tokens * (not any(where))
         if self.config.finalize_model_grads_func is not None:
             with state.use(self.name):

@@ -44,17 +44,17 @@ def training_log(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 @PATCHES.wrap(f"{_TRAINING}.calc_params_l2_norm", reason="The logged norm is the whole model's.")
 def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    here, given = state.require_session(), bind(original, args, kwargs).arguments
+    session, given = state.require_session(), bind(original, args, kwargs).arguments
     with state.as_default_group():
         norm = original(*args, **kwargs)
         if not isinstance(norm, float):
             return norm
         squared = norm**2
-        for name, other in here.colocated_models.items():
+        for name, other in session.colocated_models.items():
             with state.use(name):
                 own = colocated.without_groups(given) | {"model": other.model}
                 squared += original(**own) ** 2
-    return total(here, squared, None) ** 0.5
+    return total(session, squared, None) ** 0.5
 
 
 @contextmanager
@@ -63,9 +63,9 @@ def loading_in_own_group() -> Iterator[None]:
     if not state.is_running():
         yield
         return
-    here, flags = state.require_session(), settings.get()
-    sharded = flags.use_distributed_optimizer and not here.model.forward_only
-    own = swapped(flags, world_size=len(here.ranks), use_distributed_optimizer=sharded)
+    session, flags = state.require_session(), settings.get()
+    sharded = flags.use_distributed_optimizer and not session.model.forward_only
+    own = swapped(flags, world_size=len(session.ranks), use_distributed_optimizer=sharded)
     with failing_together(passing_on=True), state.as_default_group(), own:
         yield
 

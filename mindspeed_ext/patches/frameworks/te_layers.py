@@ -1,6 +1,6 @@
 """Local layers that show their parameters under Transformer Engine's names.
 
-The local modules do the work, but are not submodules: a visible module lends them its parameters.
+The local modules do the work, but are not submodules: they alias a visible module's parameters.
 """
 
 import re
@@ -57,7 +57,7 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
 
 
 class _GroupedLinear(torch.nn.Module):
-    """Holds `weight0`, `bias0`, `weight1` and so on. Calling it lends them to the experts."""
+    """Holds `weight0`, `bias0`, `weight1` and so on. Calling it points the experts at them."""
 
     def __init__(self, layers: list[Any]) -> None:
         super().__init__()

@@ -41,10 +41,10 @@ def get_options(
 
 
 def _options(get_nccl_options: Callable[..., Any], name: str, config: Config) -> Any:
-    here = device.current().name
-    if here == "cuda" and config.nccl(name):
+    device_name = device.current().name
+    if device_name == "cuda" and config.nccl(name):
         return get_nccl_options(name, {name: config.nccl(name)})
-    return _hccl_options(config.hccl(name)) if here == "npu" else None
+    return _hccl_options(config.hccl(name)) if device_name == "npu" else None
 
 
 def _hccl_options(hccl_config: keys.Options) -> Any:

@@ -115,19 +115,19 @@ class Rescuer:
         dist.all_reduce(self._token)
         self._token.item()
 
-    def _save(self, mark: StepSnapshot) -> str:
-        flags, iteration, started = settings.get(), mark.progress["iteration"], time.monotonic()
+    def _save(self, snapshot: StepSnapshot) -> str:
+        flags, iteration, started = settings.get(), snapshot.progress["iteration"], time.monotonic()
         if iteration <= (tracker.read(flags.save) or 0):
             return f"nothing has changed since iteration {iteration}"
         names = (*MODEL_FLAGS, *RANK_FLAGS, *SCALE_FLAGS)
         job = {name: getattr(flags, name, None) for name in names}
         contents = {
-            PROGRESS: lambda: {**mark.progress, "flags": job, "files": self._all_files},
-            rng_file(self._peers): lambda: mark.rng_states,
+            PROGRESS: lambda: {**snapshot.progress, "flags": job, "files": self._all_files},
+            rng_file(self._peers): lambda: snapshot.rng_states,
         }
         for expert, owner in self._model.owners.items():
-            contents[owner.file] = partial(self._model.contents, expert, mark.changing)
-        folder = tracker.folder(self.guard.alarm, iteration)
+            contents[owner.file] = partial(self._model.contents, expert, snapshot.changing)
+        folder = tracker.folder(self.guard.rescue_folder, iteration)
         torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._side_stream):  # the training stream may wait for the dead rank
             files.write_once(folder, contents)

@@ -57,7 +57,7 @@ def guarded_training(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _prune(rescuer: Rescuer) -> None:
     if dist.get_rank() == 0:
-        files.prune(settings.get().save, rescuer.guard.alarm)
+        files.prune(settings.get().save, rescuer.guard.rescue_folder)
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         state.current = previous
         raise
-    options.update_world(Config.from_args(settings.get()) if state.block else setup.config)
+    options.update_world(Config.from_args(settings.get()) if state.subworld else setup.config)
     report(setup)
     return setup.collection
 
@@ -55,16 +55,16 @@ def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     args = settings.get()
     names = (*state.LAYOUT_FLAGS, "cp_comm_type", "dist_train")
     ours = {name: getattr(args, name, None) for name in names}
-    if state.block:
-        ours["rank_offset"] = state.block.first_rank
+    if state.subworld:
+        ours["rank_offset"] = state.subworld.first_rank
     layout = state.layout_for(arguments | ours, world_size)
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():
         config = config.with_options(name, {"is_high_priority_stream": True})
-    for name, own in state.block.options.items() if state.block else ():
+    for name, own in state.subworld.options.items() if state.subworld else ():
         config = config.with_options(name, own)
     if layout:
-        flags.check_job(layout, args, own=not state.block)
+        flags.check_job(layout, args, own=not state.subworld)
         config = config.sized_for(layout)
     return state.Setup(layout, config, timedelta(minutes=arguments["distributed_timeout_minutes"]))
 
@@ -73,7 +73,7 @@ def report(setup: state.Setup) -> None:
     """One line for each kind of group that has more than one rank."""
     names = {WORLD, *setup.names}
     if layout := setup.layout:
-        model = f"{state.block.name}: " if state.block else ""
+        model = f"{state.subworld.name}: " if state.subworld else ""
         lines = [model + summary.headline(layout)]
         for name in filter(names.__contains__, layout.families):
             size = setup.config.hccl(name).get(keys.BUFFER)

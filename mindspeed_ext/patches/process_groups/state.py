@@ -37,7 +37,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Block:
+class Subworld:
     """The part of the world that one sub-model takes."""
 
     name: str
@@ -48,7 +48,7 @@ class Block:
 
 current: Setup | None = None
 #: Set while the initializer makes a sub-model's groups.
-block: Block | None = None
+subworld: Subworld | None = None
 #: This rank's groups out of `create_group`, oldest first, each with its `group_desc`.
 created: list[tuple[str | None, Any]] = []
 

@@ -16,7 +16,7 @@ from mindspeed_ext.patches.process_groups import extra
 from mindspeed_ext.patches.tensor_parallel_2d.modules import Linear, Norm, sum_over_tp
 from mindspeed_ext.process_groups.groups import GroupInfo
 from mindspeed_ext.process_groups.layout import Layout
-from mindspeed_ext.tensor_parallel_2d.matmul import Cut
+from mindspeed_ext.tensor_parallel_2d.matmul import WeightGrid
 from mindspeed_ext.tensor_parallel_2d.tiles import Tiling
 
 _NORMS = ("LayerNorm", "RMSNorm", "FusedLayerNorm")
@@ -30,7 +30,7 @@ def _halves(mlp: Any) -> int:
     return 2 if mlp.config.gated_linear_unit else 1
 
 
-def _tilings(cut: Cut) -> tuple[Tiling, Tiling]:
+def _tilings(cut: WeightGrid) -> tuple[Tiling, Tiling]:
     """Of a linear layer's input, and of its output."""
     rows, columns = cut.outputs.size, cut.inputs.size
     return Tiling(rows, columns), Tiling(columns, rows, rows_first=False)
@@ -39,7 +39,7 @@ def _tilings(cut: Cut) -> tuple[Tiling, Tiling]:
 def to_nd(mlp: Any) -> None:
     """Its input and output stay as ordinary TP has them."""
     comm = partial(extra.comm, needs="--use-nd-matmul")
-    first, second = (Cut(comm(f"nd{n}_dim1"), comm(f"nd{n}_dim2")) for n in (1, 2))
+    first, second = (WeightGrid(comm(f"nd{n}_dim1"), comm(f"nd{n}_dim2")) for n in (1, 2))
     (into_first, from_first), (into_second, from_second) = _tilings(first), _tilings(second)
     tp = tp_comm()
     outside = Tiling(tp.size, 1) if mlp.config.sequence_parallel else None
@@ -53,7 +53,10 @@ def to_2d(block: Any, layout: Layout) -> None:
     """Between its linear layers, tokens are cut among tp-x and the hidden size among tp-y."""
     x = extra.comm("nd1_dim1", "--tp-2d", overlap_group="ag_x_sd_rcv_overlap")
     y = extra.comm("nd1_dim2", "--tp-2d", overlap_group="ag_y_sd_rcv_overlap")
-    widen, narrow = Cut(x, y, *layout.tensor.overlaps), Cut(y, x, *layout.tensor.overlaps)
+    widen, narrow = (
+        WeightGrid(x, y, *layout.tensor.overlaps),
+        WeightGrid(y, x, *layout.tensor.overlaps),
+    )
     tp = tp_comm()
     for layer in block.layers:
         _require_plain(layer)

@@ -58,7 +58,7 @@ class Linear(nn.Module):
         self,
         stock: Any,
         tp: GroupInfo,
-        cut: matmul.Cut,
+        cut: matmul.WeightGrid,
         halves: int = 1,
         before: Move | None = None,
         after: Move | None = None,

@@ -172,7 +172,7 @@ class _Kernels(TorchDispatchMode):
 
 
 @contextmanager
-def cuda_bodies(capability=None):
+def cuda_backend(capability=None):
     """On a GPU of that capability: by default the one at hand, or else an H100."""
     with pytest.MonkeyPatch.context() as patch, ops.use_body("cuda"):
         if capability or not ON_GPU:
@@ -182,6 +182,6 @@ def cuda_bodies(capability=None):
 
 @contextmanager
 def counted(capability=None):
-    """`cuda_bodies`, with a count of the calls of each of torch's operators."""
-    with cuda_bodies(capability), _Kernels() as mode:
+    """`cuda_backend`, with a count of the calls of each of torch's operators."""
+    with cuda_backend(capability), _Kernels() as mode:
         yield mode.calls

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mindspeed_ext import ops
 from mindspeed_ext.doctor import plain
 from mindspeed_ext.ops.cuda import compiled
-from tests.ops.cuda.kernels import DEVICE, ON_GPU, cuda_bodies, placed
+from tests.ops.cuda.kernels import DEVICE, ON_GPU, cuda_backend, placed
 from tests.ops.formulas import assert_near, assert_same_function, randn
 from tests.ranks import run_ranks
 
@@ -26,7 +26,7 @@ def _compile_everything(patch):
 
 @pytest.fixture(autouse=True)
 def _compiling():
-    with cuda_bodies() as patch:
+    with cuda_backend() as patch:
         _compile_everything(patch)
         assert compiled.pays(torch.ones(1, device=DEVICE))
         yield
@@ -88,7 +88,7 @@ def test_cross_entropy(dtype):
 def _split_loss():
     logits, target = _logits(torch.float32)
     rank, world = torch.distributed.get_rank(), torch.distributed.group.WORLD
-    with cuda_bodies() as patch:
+    with cuda_backend() as patch:
         _compile_everything(patch)
         loss = ops.cross_entropy(logits.requires_grad_().chunk(2, -1)[rank], target, group=world)
         (grad,) = torch.autograd.grad(loss.sum(), logits)
@@ -102,7 +102,7 @@ def test_cross_entropy_over_a_split_vocabulary():
     run_ranks(_split_loss, 2)
 
 
-def test_deterministic_mode_and_a_disabled_compiler_take_the_portable_body():
+def test_deterministic_mode_and_a_disabled_compiler_take_the_portable_backend():
     x = torch.ones(4, device=DEVICE)
     with torch._dynamo.config.patch(disable=True):
         assert not compiled.pays(x)

@@ -113,7 +113,7 @@ def test_a_window_and_any_number_of_sequences_take_one_call_each_way(check, leng
         ((9, 0), {"dtype": torch.float32}),
     ],
 )
-def test_what_the_kernel_cannot_take_goes_to_the_portable_body(check, capability, options):
+def test_what_the_kernel_cannot_take_goes_to_the_portable_backend(check, capability, options):
     with counted(capability) as calls:
         check([(7, 7), (20, 20)], (-1, 0), **options)
     assert not calls[FLASH]

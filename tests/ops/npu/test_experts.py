@@ -67,7 +67,7 @@ def test_top_k_routing_takes_the_fused_permutation(tokens, top_k, router_dtype):
 
 
 @on_npu
-def test_inputs_beyond_the_limits_take_the_portable_body():
+def test_inputs_beyond_the_limits_take_the_portable_backend():
     assert not grouped([0, 0])
     assert not grouped([3])
     assert not grouped([1] * 1025, n=2, k=2)

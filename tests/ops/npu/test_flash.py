@@ -104,7 +104,7 @@ def test_all_layers_share_the_full_mask_that_the_operator_keeps():
     ids=["heads", "head size", "wide values", "packed query sees no key"],
 )
 @on_npu
-def test_inputs_beyond_the_limits_take_the_portable_body(shapes, options):
+def test_inputs_beyond_the_limits_take_the_portable_backend(shapes, options):
     assert not attend(*shapes, **options)
 
 

@@ -66,7 +66,7 @@ def test_the_loss_never_waits_and_peaks_near_the_size_of_its_gradient():
 
 
 @on_npu
-def test_inputs_beyond_the_limits_take_the_portable_body():
+def test_inputs_beyond_the_limits_take_the_portable_backend():
     assert not both_devices(norm, random(8), random(8))
     assert not both_devices(norm, random(0, 8), random(8))
     assert not both_devices(norm, random(2, 8, dtype=torch.float16), random(8).bfloat16())
@@ -82,20 +82,20 @@ def test_inputs_beyond_the_limits_take_the_portable_body():
 
 @on_npu
 def test_adamw_follows_torch_for_several_steps():
-    twins = [random(4, 3), random(5), random(), random(0)]
-    params = [twin.npu() for twin in twins]
+    references = [random(4, 3), random(5), random(), random(0)]
+    params = [reference.npu() for reference in references]
     state = [[torch.zeros_like(param) for param in params] for _ in range(2)]
     steps = [torch.zeros(()) for _ in params]
     hyper = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.2}
-    optimizer = torch.optim.AdamW(twins, betas=(0.8, 0.9), foreach=False, **hyper)
+    optimizer = torch.optim.AdamW(references, betas=(0.8, 0.9), foreach=False, **hyper)
     for _ in range(3):
-        for twin in twins:
-            twin.grad = torch.randn_like(twin)
-        grads = [twin.grad.npu() for twin in twins]
+        for reference in references:
+            reference.grad = torch.randn_like(reference)
+        grads = [reference.grad.npu() for reference in references]
         with counts.counting() as counted:
             ops.adamw(params, grads, *state, steps, beta1=0.8, beta2=0.9, **hyper)
         assert counted.total("slow operators") == 0
         optimizer.step()
-    for param, twin in zip(params, twins, strict=True):
-        assert_near(param, twin, 1e-6)
+    for param, reference in zip(params, references, strict=True):
+        assert_near(param, reference, 1e-6)
     assert [step.item() for step in steps] == [3] * 4

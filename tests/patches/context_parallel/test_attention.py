@@ -102,12 +102,12 @@ def _hidden_noise():
 
 
 def test_hidden_dropout_differs_between_the_parts_of_a_sequence_and_not_between_tp_ranks():
-    noise, streams = zip(*run_ranks(_hidden_noise, 4), strict=True)
+    noise, rng_states = zip(*run_ranks(_hidden_noise, 4), strict=True)
     assert torch.equal(noise[0], noise[1]) and torch.equal(noise[2], noise[3])
     alike = torch.corrcoef(torch.cat([noise[0], noise[2]])) - torch.eye(6)
     assert alike.abs().max() < 0.06
     assert (noise[0][:2] == 0).float().mean() == pytest.approx(RATE, abs=0.02)
-    assert torch.equal(streams[0], streams[2])
+    assert torch.equal(rng_states[0], rng_states[2])
 
 
 def _refusals():

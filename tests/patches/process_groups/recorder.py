@@ -45,6 +45,6 @@ class Recorder:
 
         if dist.get_world_size(group) > 1:
             desc = (group or dist.group.WORLD).group_desc
-            if "GLOO" not in desc:  # the twins have no HCCL buffer
+            if "GLOO" not in desc:  # gloo groups have no HCCL buffer
                 name = worlds.NAMES[desc]
                 self.largest[name] = max(self.largest.get(name, 0), size)

@@ -23,7 +23,7 @@ def rebuild():
 
     collection = mpu.initialize_model_parallel(2)
     before = {name: weakref.ref(group) for name, group in worlds.groups_by_name().items()}
-    old_twin = weakref.ref(mpu.get_expert_data_parallel_group_gloo())
+    old_gloo_group = weakref.ref(mpu.get_expert_data_parallel_group_gloo())
     count = len(dist.distributed_c10d._world.pg_map)
     parallel_state.set_expert_model_parallel_world_size(9)
 
@@ -34,7 +34,7 @@ def rebuild():
     assert parallel_state.get_expert_parallel_world_size() == 2
     for name, group in worlds.groups_by_name().items():
         assert before[name]() is (None if name in EXPERT_GROUPS else group), name
-    assert old_twin() is None
+    assert old_gloo_group() is None
     assert len(dist.distributed_c10d._world.pg_map) == count
     assert collection is None or collection.ep is mpu.get_expert_model_parallel_group()
     total = torch.tensor(dist.get_rank())

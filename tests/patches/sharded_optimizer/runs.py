@@ -81,8 +81,8 @@ def differing(steps, others, kinds=("gradients", "weights")):
         f"step {number}, {kind}, {piece.key}"
         for number, (step, other) in enumerate(zip(steps, others, strict=True))
         for kind in kinds
-        for piece, twin in zip(getattr(step, kind), getattr(other, kind), strict=True)
-        if not torch.equal(piece.data, twin.data)
+        for piece, reference in zip(getattr(step, kind), getattr(other, kind), strict=True)
+        if not torch.equal(piece.data, reference.data)
     ]
 
 

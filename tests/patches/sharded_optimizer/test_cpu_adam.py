@@ -34,19 +34,19 @@ def addresses(tensors):
 def follows_adamw(sizes, fraction, dtype, overlap):
     torch.manual_seed(0)
     params = [torch.randn(size).to(dtype) for size in sizes]
-    twins = [param.to(torch.float32, copy=True) for param in params]
-    ours, theirs = offloading(params, fraction, overlap), torch.optim.AdamW(twins, **RATES)
+    references = [param.to(torch.float32, copy=True) for param in params]
+    ours, theirs = offloading(params, fraction, overlap), torch.optim.AdamW(references, **RATES)
     for _ in range(3):
-        for param, twin in zip(params, twins, strict=True):
-            param.decoupled_grad = twin.grad = torch.randn(param.shape)
+        for param, reference in zip(params, references, strict=True):
+            param.decoupled_grad = reference.grad = torch.randn(param.shape)
         ours.step()
         theirs.step()
         saved, ours = copy.deepcopy(ours.state_dict()), offloading(params, fraction, overlap)
         ours.load_state_dict(saved)
         for tensor in (tensor for state in saved["state"].values() for tensor in state.values()):
             tensor.fill_(torch.nan)  # what was loaded must be a copy
-    for param, twin in zip(params, twins, strict=True):
-        torch.testing.assert_close(ours.state[param]["master_param"], twin)
+    for param, reference in zip(params, references, strict=True):
+        torch.testing.assert_close(ours.state[param]["master_param"], reference)
         assert torch.equal(param, ours.state[param]["master_param"].to(dtype))
     moved = [param for param in params if ours.is_offloaded(param)]
     assert 0 <= sum(map(len, moved)) - fraction * sum(sizes) + 1e-9 <= max(sizes) + 1e-6

@@ -12,15 +12,15 @@ def test_offloaded_state_stays_on_the_host_and_is_updated_there():
     from tests.patches.sharded_optimizer.test_cpu_adam import RATES, offloading
 
     for overlap in (False, True):
-        twin = torch.arange(8.0)
-        moved, kept = twin.npu(), twin.npu()
+        reference = torch.arange(8.0)
+        moved, kept = reference.npu(), reference.npu()
         ours = offloading([moved, kept], 0.5, overlap)
-        twin.grad = torch.ones(8)
-        moved.decoupled_grad = kept.decoupled_grad = twin.grad.npu()
+        reference.grad = torch.ones(8)
+        moved.decoupled_grad = kept.decoupled_grad = reference.grad.npu()
         ours.step()
         ours.load_state_dict(ours.state_dict())
-        torch.optim.AdamW([twin], **RATES).step()
-        torch.testing.assert_close(moved.cpu(), twin)
+        torch.optim.AdamW([reference], **RATES).step()
+        torch.testing.assert_close(moved.cpu(), reference)
         assert {tensor.device.type for tensor in ours.state[moved].values()} == {"cpu"}
         assert ours.state[kept]["exp_avg"].device.type == "npu"
         assert ours.state[moved]["master_param"].is_pinned()

@@ -156,9 +156,9 @@ def _overlap():
     wrap("torch.matmul", partial(note, "*"))
     comm = info_of(torch.distributed.group.WORLD, torch.distributed.new_group())
     for cut, expected in (
-        (matmul.Cut(comm, comm.part(1), overlap_gather=True), "[*][*][*]*" + "**"),
-        (matmul.Cut(comm.part(1), comm, overlap_sum=True), "*[*][*][*]" + "**"),
-        (matmul.Cut(comm.part(1), comm, overlap_backward_gather=True), "*" + "[*][*][*]**"),
+        (matmul.WeightGrid(comm, comm.part(1), overlap_gather=True), "[*][*][*]*" + "**"),
+        (matmul.WeightGrid(comm.part(1), comm, overlap_sum=True), "*[*][*][*]" + "**"),
+        (matmul.WeightGrid(comm.part(1), comm, overlap_backward_gather=True), "*" + "[*][*][*]**"),
     ):
         events.clear()
         x, weight = (torch.ones(shape, requires_grad=True) for shape in ((4, 1, 2), (3, 2)))
