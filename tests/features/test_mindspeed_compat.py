@@ -47,7 +47,7 @@ def test_only_groups_and_their_options_go_on_top_and_survive_its_repatch(install
     from megatron.core import parallel_state
 
     features = {patch.feature for patch in megatron_adaptor.patch_manager.patches}
-    assert features == {"arguments", "beside", "process-groups", "expert-groups", "hccl-options"}
+    assert features == {"arguments", "mindspeed", "process-groups", "expert-groups", "hccl-options"}
 
     for repatch in (lambda flags: theirs.repatch(flags), megatron_adaptor.repatch):
         repatch({"hccl_group_buffer": "tp:9", "cp_window_size": 2, "swap_attention": True})
