@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mindspeed_ext.patching.manager import PatchManager
-from mindspeed_ext.patching.patch import Mode
+from mindspeed_ext.patching.patch import Mode, PatchError
 
 T = TypeVar("T")
 
 
 class PatchSet:
-    """Patches declared at import, for a feature to register. Options are `register_patch`'s."""
+    """Patches declared at import, for a feature to register. Options are `register_patch`'s,
+    and `moved={release: target}` for a target that has another name from that release on.
+    """
 
     def __init__(self) -> None:
         self._declared: list[tuple[str, Any, Mode, dict[str, Any]]] = []
@@ -33,8 +35,17 @@ class PatchSet:
     def _declare(
         self, targets: tuple[str, ...], mode: Mode, options: dict[str, Any]
     ) -> Callable[[T], T]:
+        moved = options.pop("moved", {})
+        if moved and len(targets) > 1:
+            raise PatchError(f"`moved` follows one target, not {targets}")
+        places = [(target, options) for target in targets]
+        for release, successor in moved.items():
+            target, earlier = places.pop()
+            places.append((target, earlier | {"until": release}))
+            places.append((successor, options | {"since": release}))
+
         def declare(fn: T) -> T:
-            self._declared += [(target, fn, mode, options) for target in targets]
+            self._declared += [(target, fn, mode, own) for target, own in places]
             return fn
 
         return declare

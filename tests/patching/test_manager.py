@@ -141,6 +141,19 @@ def test_patches_for_other_releases_are_passed_over(manager, package):
     assert states == [State.OTHER_RELEASE, State.OTHER_RELEASE, State.ACTIVE]
 
 
+def test_a_moved_target_is_followed_from_release_to_release(manager, package):
+    patches = PatchSet()
+    moved = {"0.14": package / "core.add", "0.17": package / "core.newer"}
+    patches.wrap(package / "core.older", moved=moved, reason="why", until="0.21")(double)
+    patches.register(manager, since="0.13")
+    manager.apply_patches()
+    assert package.load("core").add(1) == 4
+    ranges = [(patch.since, patch.until) for patch in manager.patches]
+    assert ranges == [("0.13", "0.14"), ("0.14", "0.17"), ("0.17", "0.21")]
+    with pytest.raises(PatchError, match="follows one target"):
+        patches.wrap("a.f", "b.f", moved=moved, reason="why")
+
+
 def test_an_optional_package_may_be_absent(package):
     manager = PatchManager("host", "1", optional=(package / "extra",))
     manager.register_patch(package / "extra.module.f", double, mode="wrap")

@@ -13,18 +13,13 @@ from mindspeed_ext.patching import PatchSet
 from mindspeed_ext.utils.log import say_once
 
 PATCHES = PatchSet()
-_REASON = "Padding rows take part in the softmax, so another number of them changes the loss."
+_BUILDER = "megatron.core.tokenizers.utils.build_tokenizer"
 
 
 @PATCHES.wrap(
     "megatron.training.tokenizer.tokenizer._vocab_size_with_padding",
-    reason=_REASON,
-    until=changes.CORE_TOKENIZERS,
-)
-@PATCHES.wrap(
-    "megatron.core.tokenizers.utils.build_tokenizer.vocab_size_with_padding",
-    reason=_REASON,
-    since=changes.CORE_TOKENIZERS,
+    moved={changes.CORE_TOKENIZERS: f"{_BUILDER}.vocab_size_with_padding"},
+    reason="Padding rows take part in the softmax, so another number of them changes the loss.",
 )
 def as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
     padded, saved = original(tokens, *args, **kwargs), _saved_rows()

@@ -30,17 +30,13 @@ if not usable("triton"):
     PATCHES.replace(
         "megatron.training.kernel_warmup.warmup_training_kernels", reason=_NO_JIT, since="0.20"
     )(_skip)
-    _NO_BUILD = "Recomputing a norm or an activation would first build a C++ extension."
-    for _module, _since, _until in (
-        ("tensor_parallel.random", "0.17", changes.ACTIVATION_POLICY),
-        ("activation_policy.recompute.checkpointing", changes.ACTIVATION_POLICY, None),
-    ):
-        PATCHES.replace(
-            f"megatron.core.{_module}._get_share_storage",
-            reason=_NO_BUILD,
-            since=_since,
-            until=_until,
-        )(lambda: _refill)
+    _CHECKPOINTING = "megatron.core.activation_policy.recompute.checkpointing"
+    PATCHES.replace(
+        "megatron.core.tensor_parallel.random._get_share_storage",
+        moved={changes.ACTIVATION_POLICY: f"{_CHECKPOINTING}._get_share_storage"},
+        reason="Recomputing a norm or an activation would first build a C++ extension.",
+        since="0.17",
+    )(lambda: _refill)
 
 
 def add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:

@@ -34,18 +34,10 @@ class RMSNorm(_Gain, torch.nn.RMSNorm):
         return F.rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.gain(), self.eps)
 
 
-_REASON = "Torch norms refuse sequence parallelism and a zero-centred gain."
-
-
 @PATCHES.wrap(
     "megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__",
-    reason=_REASON,
-    until=changes.CORE_OPS,
-)
-@PATCHES.wrap(
-    "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__",
-    reason=_REASON,
-    since=changes.CORE_OPS,
+    moved={changes.CORE_OPS: "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__"},
+    reason="Torch norms refuse sequence parallelism and a zero-centred gain.",
 )
 def build_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments

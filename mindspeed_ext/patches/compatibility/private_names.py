@@ -45,13 +45,13 @@ _require(
     "torch.nn.Module._non_persistent_buffers_set",
     "torch.nn.Module._parameters",
 )
-_require(f"{_STATE}._MOE_LAYER_WISE_LOGGING_TRACKER", until=changes.MOE_TRACKER_IN_UTILS)
 _require(
-    f"{_MOE}.moe_utils._MOE_LAYER_WISE_LOGGING_TRACKER",
-    since=changes.MOE_TRACKER_IN_UTILS,
-    until=changes.MOE_LOGGING,
+    f"{_STATE}._MOE_LAYER_WISE_LOGGING_TRACKER",
+    moved={
+        changes.MOE_TRACKER_IN_UTILS: f"{_MOE}.moe_utils._MOE_LAYER_WISE_LOGGING_TRACKER",
+        changes.MOE_LOGGING: f"{_MOE}.moe_logging._MOE_METRICS_TRACKER",
+    },
 )
-_require(f"{_MOE}.moe_logging._MOE_METRICS_TRACKER", since=changes.MOE_LOGGING)
 _require(f"{_STATE}._EXPERT_MODEL_PARALLEL_RANKS", since=changes.EXPERT_RANKS)
 _require(
     f"{_FSDP}._replace_param_with_distributed_if_needed",

@@ -51,14 +51,9 @@ def _is_decoder(block: Any) -> bool:
 )
 @PATCHES.wrap(
     f"{_CORE}.ssm.mamba_block.MambaStack.forward",
+    moved={changes.HYBRID_STACK: f"{_CORE}.models.hybrid.hybrid_block.HybridStack.forward"},
     reason=_REASON,
     since="0.16",
-    until=changes.HYBRID_STACK,
-)
-@PATCHES.wrap(
-    f"{_CORE}.models.hybrid.hybrid_block.HybridStack.forward",
-    reason=_REASON,
-    since=changes.HYBRID_STACK,
 )
 @PATCHES.wrap(
     f"{_CORE}.models.gpt.gpt_model.GPTModel.build_schedule_plan", reason=_REASON, since="0.14"

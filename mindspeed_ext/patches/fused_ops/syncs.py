@@ -87,13 +87,10 @@ def _largest(original: Callable[..., Any], *args: Any, **kwargs: Any) -> float |
     return None if largest == -1 else largest
 
 
-for _module, _range in (
-    ("utils", {"until": changes.TRAINING_UTILS_PACKAGE}),
-    ("utils.common_utils", {"since": changes.TRAINING_UTILS_PACKAGE}),
-):
-    for _name, _wrapper in (("logical_and", _all_succeeded), ("reduce_max_stat", _largest)):
-        PATCHES.wrap(
-            f"megatron.training.{_module}.{_name}_across_model_parallel_group",
-            reason="It waits for the device two or three times, even in a group of one rank.",
-            **_range,
-        )(_wrapper)
+for _name, _wrapper in (("logical_and", _all_succeeded), ("reduce_max_stat", _largest)):
+    _function = f"{_name}_across_model_parallel_group"
+    PATCHES.wrap(
+        f"megatron.training.utils.{_function}",
+        moved={changes.TRAINING_UTILS_PACKAGE: f"megatron.training.utils.common_utils.{_function}"},
+        reason="It waits for the device two or three times, even in a group of one rank.",
+    )(_wrapper)

@@ -15,6 +15,7 @@ from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
+_UTILS = "megatron.training.argument_utils"
 _ACTIVATIONS = ("swiglu", "squared_relu", "quick_geglu", "openai_gelu")
 #: Arguments of GPTModel that entry scripts leave out, and the flags that they stand for.
 _ROPE_FLAGS = {
@@ -64,7 +65,7 @@ def with_position_flags(
 
 
 @PATCHES.wrap(
-    "megatron.training.argument_utils.gpt_config_from_args",
+    f"{_UTILS}.gpt_config_from_args",
     reason="It drops `--rope-scaling-factor`.",
     since=changes.MODEL_CONFIGS,
     until="0.21",
@@ -75,18 +76,10 @@ def with_rope_scaling_factor(original: Callable[..., Any], *args: Any, **kwargs:
     return config
 
 
-_DROPPED = "It drops `--openai-gelu`, and fails on `--init-method-xavier-uniform`."
-
-
 @PATCHES.wrap(
     "megatron.training.arguments.core_transformer_config_from_args",
-    reason=_DROPPED,
-    until=changes.CONFIG_IN_ARGUMENT_UTILS,
-)
-@PATCHES.wrap(
-    "megatron.training.argument_utils.core_transformer_config_from_args",
-    reason=_DROPPED,
-    since=changes.CONFIG_IN_ARGUMENT_UTILS,
+    moved={changes.CONFIG_IN_ARGUMENT_UTILS: f"{_UTILS}.core_transformer_config_from_args"},
+    reason="It drops `--openai-gelu`, and fails on `--init-method-xavier-uniform`.",
 )
 def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.utils import openai_gelu

@@ -42,15 +42,13 @@ def _shift(tensor: Tensor, given: dict[str, Any]) -> Tensor:
 
 
 @PATCHES.wrap(
-    f"{_MTP}.MultiTokenPredictionBlock.forward", reason=_COUNTS, until=changes.MTP_LOSS_IN_MODEL
-)
-@PATCHES.wrap(
-    "megatron.core.models.gpt.gpt_model.GPTModel._postprocess",
+    f"{_MTP}.MultiTokenPredictionBlock.forward",
+    moved={
+        changes.MTP_LOSS_IN_MODEL: "megatron.core.models.gpt.gpt_model.GPTModel._postprocess",
+        changes.PROCESS_MTP_LOSS: f"{_MTP}.process_mtp_loss",
+    },
     reason=_COUNTS,
-    since=changes.MTP_LOSS_IN_MODEL,
-    until=changes.PROCESS_MTP_LOSS,
 )
-@PATCHES.wrap(f"{_MTP}.process_mtp_loss", reason=_COUNTS, since=changes.PROCESS_MTP_LOSS)
 def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Megatron rolls the loss mask once a depth, and gets our weights and divisor for it."""
     call = bind(original, args, kwargs)

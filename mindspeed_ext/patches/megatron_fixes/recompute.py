@@ -12,6 +12,7 @@ from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
+_CHECKPOINTING = "megatron.core.activation_policy.recompute.checkpointing"
 _RANDOM = "megatron.core.tensor_parallel.random"
 _FROZEN = "Where no input needs a gradient, the recomputed weights get none."
 
@@ -27,11 +28,10 @@ def _learns(module: torch.nn.Module) -> bool:
     return any(p.requires_grad for p in weights) or getattr(module, "enable_expert_bias", False)
 
 
-@PATCHES.wrap(f"{_RANDOM}.checkpoint", reason=_FROZEN, until=changes.ACTIVATION_POLICY)
 @PATCHES.wrap(
-    "megatron.core.activation_policy.recompute.checkpointing.checkpoint",
+    f"{_RANDOM}.checkpoint",
+    moved={changes.ACTIVATION_POLICY: f"{_CHECKPOINTING}.checkpoint"},
     reason=_FROZEN,
-    since=changes.ACTIVATION_POLICY,
 )
 def checkpoint_after_frozen_layers(
     original: Callable[..., Any],

@@ -18,6 +18,8 @@ PATCHES = PatchSet()
 GUARD = PatchSet()
 Call = Callable[..., Any]
 _FSDP = "megatron.core.distributed.fsdp"
+_ADAPTER = f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel"
+_ADAPTER_V1 = f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
 _models: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -46,18 +48,10 @@ def refuse_unsharded(original: Call, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
 
 
-_SET_UP = "Sets FSDP up for stage 2, on this device."
-
-
 @PATCHES.wrap(
-    f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.__init__",
-    reason=_SET_UP,
-    until=changes.FSDP_ADAPTER_V1,
-)
-@PATCHES.wrap(
-    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.__init__",
-    reason=_SET_UP,
-    since=changes.FSDP_ADAPTER_V1,
+    f"{_ADAPTER}.__init__",
+    moved={changes.FSDP_ADAPTER_V1: f"{_ADAPTER_V1}.__init__"},
+    reason="Sets FSDP up for stage 2, on this device.",
 )
 def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
     from megatron.core import parallel_state
@@ -81,18 +75,10 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
         given["self"].module.suggested_RS_queue_capacity = 0
 
 
-_SHARED_RNG = "It gives all TP ranks one RNG state, and so the same dropout masks."
-
-
 @PATCHES.wrap(
-    f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel.sync_rng_states_across_tp_group",
-    reason=_SHARED_RNG,
-    until=changes.FSDP_ADAPTER_V1,
-)
-@PATCHES.wrap(
-    f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1.sync_rng_states_across_tp_group",
-    reason=_SHARED_RNG,
-    since=changes.FSDP_ADAPTER_V1,
+    f"{_ADAPTER}.sync_rng_states_across_tp_group",
+    moved={changes.FSDP_ADAPTER_V1: f"{_ADAPTER_V1}.sync_rng_states_across_tp_group"},
+    reason="It gives all TP ranks one RNG state, and so the same dropout masks.",
 )
 def keep_rng_states(original: Call, self: Any) -> None:
     """Dropout stays that of DDP."""

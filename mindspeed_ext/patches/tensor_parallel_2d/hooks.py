@@ -91,15 +91,11 @@ def _check_tokens(mlp: Any, inputs: tuple[Any, ...]) -> None:
         checks.check_rows(layout, "sequence length", len(x) * parts)
 
 
-_TILES = "Stages pass tiles, of [sequence, batch, hidden size / TP]."
-
-
-@PATCHES.wrap(f"{_P2P}._communicate", reason=_TILES, when=_is_2d, until=changes.P2P_COMMUNICATOR)
 @PATCHES.wrap(
-    f"{_P2P}.P2PCommunicator._communicate",
-    reason=_TILES,
+    f"{_P2P}._communicate",
+    moved={changes.P2P_COMMUNICATOR: f"{_P2P}.P2PCommunicator._communicate"},
+    reason="Stages pass tiles, of [sequence, batch, hidden size / TP].",
     when=_is_2d,
-    since=changes.P2P_COMMUNICATOR,
 )
 def pass_tiles(original: Call, *args: Any, tensor_shape: Any, **kwargs: Any) -> Any:
     if tensor_shape:
