@@ -48,6 +48,6 @@ def has(change: str) -> bool:
 
 
 def has_training() -> bool:
-    """Whether Megatron's training loop is present; wheels ship it from 0.19."""
+    """Whether Megatron's training loop is present; wheels ship it from 0.17."""
     core_folder()
     return importlib.util.find_spec("megatron.training") is not None
