@@ -3,11 +3,13 @@
 import json
 import os
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from mindspeed_ext.dist_train import flags as dist_train
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.plan import plan_args, plan_auto, plan_dist_train, plan_model
+from mindspeed_ext.high_availability import flags as replicas
+from mindspeed_ext.plan import plan_args, plan_auto, plan_dist_train, plan_model, plan_rules
 from mindspeed_ext.utils.flags import flag
 
 
@@ -34,12 +36,18 @@ def main(argv: list[str]) -> int:
 def _build(args: Namespace, passed_over: list[str]) -> plan_model.Plan:
     if args.auto is None:
         plan_auto.refuse_strays(args)
-        if config := dist_train.read(args):
-            return plan_dist_train.build(config, args, passed_over)
-        return plan_model.build(args, passed_over)
+        config = dist_train.read(args)
+        notes = plan_rules.check(args, config)
+        if args.enable_high_availability:
+            replicas.keep_as_instances(args)
+        build = partial(plan_dist_train.build, config) if config else plan_model.build
+        shown: plan_model.Plan = build(args, passed_over)
+        shown.notes.extend(notes)
+        return shown
     from mindspeed_ext.plan import plan_forecast  # imports NumPy
 
     plan = plan_forecast.build(plan_auto.problem(args), args, passed_over)
+    plan.notes.extend(plan_rules.check(args, plan.placement.config))
     if args.write_config is not None:
         _write(args.write_config, plan.config_text)
     return plan
@@ -49,7 +57,8 @@ def _refuse_overwriting(args: Namespace, passed_over: list[str]) -> None:
     """Neither output may be a file that the launch line names for anything else."""
     named = {flag(name): getattr(args, name) for name in plan_args.INPUTS}
     taken = [(f"{owner} reads", path) for owner, path in named.items() if path]
-    taken += [("the launch line names", word.split("=", 1)[-1]) for word in passed_over]
+    others = [*passed_over, *filter(None, [args.te_precision_config_file])]
+    taken += [("the launch line names", word.split("=", 1)[-1]) for word in others]
     for name in plan_args.OUTPUTS:
         if output := getattr(args, name):
             for use, path in taken:

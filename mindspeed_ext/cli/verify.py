@@ -17,7 +17,7 @@ from mindspeed_ext.high_availability import flags as replicas
 from mindspeed_ext.local_ranks import RankError
 from mindspeed_ext.parity import TOLERANCE, Job, Report
 from mindspeed_ext.patches import release
-from mindspeed_ext.plan import plan_args, plan_dist_train, plan_model
+from mindspeed_ext.plan import plan_args, plan_dist_train, plan_model, plan_rules
 from mindspeed_ext.process_groups import flags as layout_flags
 from mindspeed_ext.process_groups import summary
 from mindspeed_ext.verify import flags, megatron_parser, real_size, run, shrink, sub_models, tiny
@@ -38,16 +38,19 @@ def prepare(argv: list[str], folder: Path) -> tuple[Job, bool]:
     """Check the job at its real size, and say which tiny job stands in for it."""
     args, ours, passed_over = _parse(argv)
     values = vars(args)
-    if args.enable_high_availability:
-        _keep_replicas_only(args)
+    config, planned = dist_train.read(args), plan_args.parse(argv)
+    plan_rules.check(planned[0], config, release.version())
+    if args.enable_high_availability:  # the layout has its replicas; a step has no rescue
+        replicas.keep_as_instances(args)
+        args.enable_high_availability, args.optimizer_replica_num = False, None
     job: Job
-    if config := dist_train.read(args):
-        plan_dist_train.build(config, *plan_args.parse(argv))
+    if config:
+        plan_dist_train.build(config, *planned)
         passed_over += sub_models.check(config, values)
         job, changes = sub_models.prepare(config, values, ours, folder)
         shape = f"{len(config.models)} sub-models on {job.world_size} ranks"
     else:
-        plan_model.build(*plan_args.parse(argv))
+        plan_model.build(*planned)
         real_size.check(values)
         small = shrink.shrink(values)
         changes = shrink.changes(values, small)
@@ -60,18 +63,6 @@ def prepare(argv: list[str], folder: Path) -> tuple[Job, bool]:
         print(f"Not part of the check: {' '.join(passed_over)}")
     print(f"{shape}\n{tiny.describe(job)}", flush=True)
     return job, args.verbose
-
-
-def _keep_replicas_only(args: Namespace) -> None:
-    """Of high availability, the layout has the replicas. The rescue is not part of a step."""
-    if args.dist_train or args.zero_stage == 2:
-        raise ConfigError(f"{replicas.FLAG} supports neither --dist-train nor --zero-stage 2.")
-    args.num_distributed_optimizer_instances = args.num_distributed_optimizer_instances or 1
-    count = replicas.count_replicas(args)
-    replicas.check_layout(layout_flags.layout_from(vars(args), args.world_size), count)
-    if args.use_distributed_optimizer or args.zero_stage:
-        args.num_distributed_optimizer_instances = count
-    args.enable_high_availability, args.optimizer_replica_num = False, None
 
 
 def show(report: Report) -> int:
@@ -110,6 +101,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
     others = list(dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--")))
     if kinds := [flag for flag in others if flag in flags.OTHER_MODELS]:
         raise ConfigError(f"there is no tiny model for {kinds[0]}.")
+    if args.optimizer not in (None, "adam", "sgd"):
+        raise ConfigError(f"there is no tiny model for --optimizer {args.optimizer}.")
     for flag in others:  # none of Megatron's other flags is this close to one of these
         if close := get_close_matches(
             flag.replace("_", "-"), parser._option_string_actions, 1, 0.92

@@ -58,6 +58,14 @@ class SubModel:
     def error(self, message: object) -> ConfigError:
         return ConfigError(f"{self.source}: sub-model '{self.name}': {message}")
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Megatron's arguments that this entry sets."""
+        own = {"world_size": self.world_size, **self.degrees, **self.args}
+        if "num_query_groups" in own:  # Megatron reads it only under this flag
+            own["group_query_attention"] = own["num_query_groups"] is not None
+        return own
+
     def check_experts(self, experts: int | None) -> None:
         if (ep := self.expert_model_parallel_size) > 1 and not experts:
             raise self.error(
@@ -171,6 +179,12 @@ class Config:
         """The sub-models that run on `rank`; their owner is the last."""
         self.check_world(rank + 1, at_most=True)
         return [model for model in self.models if rank in self.ranks(model)]
+
+    def job_wide(self, values: dict[str, Any]) -> dict[str, Any]:
+        """For the rulebook: those of the job's arguments that no sub-model replaces."""
+        replaced = {name for model in self.models for name in model.arguments}
+        kept = {name: value for name, value in values.items() if name not in replaced}
+        return kept | {"has_colocated": any(model.shares for model in self.models)}
 
     def check_world(self, world_size: int, at_most: bool = False) -> None:
         total = self.ranks(self.last).stop

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator
 from typing_extensions import NotRequired, Required, TypedDict
 
+from mindspeed_ext import megatron_flags
 from mindspeed_ext.dist_train.config import Config, SubModel
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config_file import ByGroup
@@ -51,25 +52,21 @@ Name = Annotated[
 ]
 
 
-class Args(TypedDict, total=False):
-    num_layers: Size
-    hidden_size: Size
-    ffn_hidden_size: Size
-    num_attention_heads: Size
-    kv_channels: Size
-    seq_length: Size
-    max_position_embeddings: Size
-    moe_router_topk: Size
-    sequence_parallel: Switch
-    swiglu: Switch
-    num_query_groups: Size | None
-    num_experts: Size | None
-    moe_ffn_hidden_size: Size | None
-    decoder_first_pipeline_num_layers: Size | None
-    decoder_last_pipeline_num_layers: Size | None
-    recompute_num_layers: Size | None
-    recompute_granularity: Literal["full", "selective"] | None
-    recompute_method: Literal["uniform", "block"] | None
+#: Megatron's arguments that a sub-model can have its own of, and those that it can also unset.
+_OWN = """num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels seq_length
+    max_position_embeddings moe_router_topk sequence_parallel swiglu"""
+_OPTIONAL = """num_query_groups num_experts moe_ffn_hidden_size decoder_first_pipeline_num_layers
+    decoder_last_pipeline_num_layers recompute_num_layers recompute_granularity recompute_method"""
+
+
+def _type_of(name: str) -> Any:
+    if choices := megatron_flags.CHOICES.get(name):
+        return Literal[choices]
+    return {bool: Switch, int: Size}[megatron_flags.TYPES[name]]
+
+
+_ARGS = {n: _type_of(n) for n in _OWN.split()} | {n: _type_of(n) | None for n in _OPTIONAL.split()}
+Args = TypedDict("Args", _ARGS, total=False)  # type: ignore[misc]
 
 
 class CostEntry(TypedDict, total=False):

@@ -31,8 +31,6 @@ def read(args: Namespace) -> Config | None:
     """The config that the flags name, or None without `--dist-train`."""
     flag = vars(args).get
     if not flag("dist_train"):
-        if flag("dist_train_config") is not None:
-            raise ConfigError("--dist-train-config needs --dist-train.")
         return None
     path = flag("dist_train_config") or flag("mm_model")
     if not path:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from mindspeed_ext.dist_train.config import Config
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.process_groups import flags
 from mindspeed_ext.process_groups.layout import Layout
 
@@ -66,8 +65,6 @@ class Placement:
     ) -> "Placement":
         """`values` holds the job's flags, or the arguments of Megatron's initializer."""
         config.check_world(world_size)
-        if axes := flags.other_axes(values):
-            raise ConfigError(f"--dist-train does not support {axes[0]}.")
         layouts = {}
         for model in config.models:
             own = values | model.args | model.degrees | {"rank_offset": config.ranks(model).start}

@@ -38,8 +38,4 @@ class Checkpoints(Feature):
         )
 
     def prepare_args(self, args: Namespace) -> None:
-        saving.check_async(args)
         reshardable.make_default(args)
-
-    def validate_args(self, args: Namespace) -> None:
-        reshardable.check(args)

@@ -35,7 +35,6 @@ class Compatibility(Feature):
         )
 
     def prepare_args(self, args: Namespace) -> None:
-        nvidia_flags.refuse_unavailable(args)
         changes = nvidia_flags.choose_kernels(args)
         if args.rank == 0:
             summary = "".join(f", {name}={value}" for name, value in changes.items())
@@ -57,10 +56,6 @@ class Compatibility(Feature):
 class Ascend(Feature):
     name = "ascend"
     level = 0
-
-    def validate_args(self, args: Namespace) -> None:
-        if device.current().name == "npu" and getattr(args, "moe_router_dtype", None) == "fp64":
-            raise ConfigError("--moe-router-dtype fp64 would compute in fp32 on an NPU; use fp32")
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         if device.current().name == "npu":

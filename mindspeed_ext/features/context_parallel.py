@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext.context_parallel import flags
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.attention import drop_dataloader_mask, is_local
-from mindspeed_ext.patches.context_parallel import attention, batches, dropout, limits
+from mindspeed_ext.patches.context_parallel import attention, batches, dropout
 from mindspeed_ext.process_groups.schemes import ContextScheme
 
 
@@ -20,7 +20,6 @@ class ContextParallel(Feature):
         flags.add_flags(parser)
 
     def prepare_args(self, args: Namespace) -> None:
-        limits.check_args(args)
         if args.context_parallel_size > 1 and is_local(args):
             drop_dataloader_mask(args)
 

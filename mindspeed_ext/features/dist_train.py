@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext.dist_train import flags, state
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.dist_train import (
     arguments,
@@ -24,8 +23,6 @@ class DistTrain(Feature):
         flags.add_flags(parser)
 
     def validate_args(self, args: Namespace) -> None:
-        if args.dist_train and not self.in_level(args):
-            raise ConfigError(f"--dist-train needs --optimization-level {self.level}.")
         flags.read(args)
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:

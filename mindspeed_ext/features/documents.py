@@ -15,7 +15,8 @@ class DocumentMasking(Feature):
 
     def prepare_args(self, args: Namespace) -> None:
         batches.note_packing(args)
-        masking.prepare_args(args)
+        if args.reset_attention_mask:
+            args.create_attention_mask_in_dataloader = False
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         masking.PATCHES.register(patch_manager, when=batches.resets_mask)

@@ -1,10 +1,9 @@
 """Megatron's layers and optimizer on the operators of `mindspeed_ext.ops`."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from mindspeed_ext import device, settings
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches.attention import drop_dataloader_mask
 from mindspeed_ext.patches.fused_ops import (
@@ -53,11 +52,6 @@ class FusedFeature(Feature):
             return False
         return self.in_level(args) or self._flag_given(args)
 
-    def flag_needs(self, args: Namespace, name: str, values: tuple[Any, ...], option: str) -> None:
-        """Refuse the flag if Megatron's argument `name` leaves the operator nothing to do."""
-        if self._flag_given(args) and getattr(args, name, None) not in (None, *values):
-            raise ConfigError(f"{self.flag} needs {option}, but {name} is {getattr(args, name)}")
-
     def _flag_given(self, args: Namespace) -> bool:
         return bool(self.flag and getattr(args, self.flag[2:].replace("-", "_"), False))
 
@@ -90,9 +84,6 @@ class FusedRMSNorm(FusedFeature):
     flag = "--use-fused-rmsnorm"
     patch_sets = (norm.PATCHES,)
 
-    def validate_args(self, args: Namespace) -> None:
-        self.flag_needs(args, "normalization", ("RMSNorm",), "--normalization RMSNorm")
-
 
 class FusedSwiGLU(FusedFeature):
     """SwiGLU as one operator."""
@@ -101,9 +92,6 @@ class FusedSwiGLU(FusedFeature):
     flag = "--use-fused-swiglu"
     patch_sets = (mlp.PATCHES,)
 
-    def validate_args(self, args: Namespace) -> None:
-        self.flag_needs(args, "swiglu", (True,), "--swiglu")
-
 
 class FusedRope(FusedFeature):
     """Rotary position embedding as one operator."""
@@ -111,10 +99,6 @@ class FusedRope(FusedFeature):
     name = "fused-rope"
     flag = "--use-fused-rotary-pos-emb"
     patch_sets = (rope.PATCHES,)
-
-    def validate_args(self, args: Namespace) -> None:
-        rotary = ("rope", "yarn", "mrope")
-        self.flag_needs(args, "position_embedding_type", rotary, "--position-embedding-type rope")
 
 
 class FusedExperts(FusedFeature):

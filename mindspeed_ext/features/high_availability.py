@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.high_availability import flags
-from mindspeed_ext.patches.high_availability import arguments, training
+from mindspeed_ext.patches.high_availability import training
+from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchManager
 
 
@@ -20,13 +21,12 @@ class HighAvailability(Feature):
 
     def prepare_args(self, args: Namespace) -> None:
         if args.enable_high_availability:
-            arguments.prepare(args)
+            args.optimizer_replica_num = flags.count(vars(args))
+            flags.keep_as_instances(args)
+            state.layout_for(vars(args), args.world_size)  # instances restrict the rank order
             self._parsed = True
-        self.validate_args(args)
 
     def validate_args(self, args: Namespace) -> None:
-        if args.optimizer_replica_num is not None and not args.enable_high_availability:
-            raise ConfigError(f"--optimizer-replica-num needs {flags.FLAG}.")
         if args.enable_high_availability and not self._parsed:
             raise ConfigError(
                 f"{flags.FLAG} works in Megatron's `pretrain` only: put it on its command line."

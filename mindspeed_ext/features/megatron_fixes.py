@@ -46,6 +46,5 @@ class MegatronFixes(Feature):
     )
 
     def prepare_args(self, args: Namespace) -> None:
-        model_flags.refuse_contradictions(args)
         model_flags.drop_single_virtual_stage(args)
         setattr(args, residuals.TAKES_EFFECT, True)

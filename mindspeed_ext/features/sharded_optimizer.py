@@ -30,14 +30,11 @@ class ShardedOptimizer(Feature):
         if args.zero_stage == 2:
             zero_flags.choose_fsdp(args)
         if args.optimizer_cpu_offload and offload.is_ours():
-            offload.check(args)
             args.use_precision_aware_optimizer = True
 
     def validate_args(self, args: Namespace) -> None:
         if args.zero_stage not in (0, 1, 2):
             raise ConfigError(f"--zero-stage is {args.zero_stage!r}, not 0, 1 or 2")
-        if args.zero_stage == 2:
-            zero_flags.check_stage_2(vars(args))
 
     def register_patches(self, patch_manager: PatchManager, args: Namespace) -> None:
         zero.GUARD.register(patch_manager, when=lambda: settings.get().zero_stage > 0)

@@ -6,6 +6,7 @@ from math import isfinite
 from numbers import Real
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.megatron_flags import DEFAULTS
 from mindspeed_ext.utils.flags import flag
 
 
@@ -28,7 +29,7 @@ class Job:
     swiglu: bool = False
     vocab_size: int = 0
     padded_vocab_size: int = 0
-    make_vocab_size_divisible_by: int = 128
+    make_vocab_size_divisible_by: int = DEFAULTS["make_vocab_size_divisible_by"]
     max_position_embeddings: int = 0
     untie_embeddings_and_output_weights: bool = False
     mtp_num_layers: int = 0
@@ -36,7 +37,7 @@ class Job:
     fp16: bool = False
     fp32_residual_connection: bool = False
     sequence_parallel: bool = False
-    create_attention_mask_in_dataloader: bool = True
+    create_attention_mask_in_dataloader: bool = DEFAULTS["create_attention_mask_in_dataloader"]
     reset_attention_mask: bool = False
     use_distributed_optimizer: bool = False
     num_layers_per_virtual_pipeline_stage: int = 0
@@ -45,7 +46,7 @@ class Job:
     decoder_first_pipeline_num_layers: int = 0
     decoder_last_pipeline_num_layers: int = 0
     num_experts: int = 0
-    moe_router_topk: int = 2
+    moe_router_topk: int = DEFAULTS["moe_router_topk"]
     moe_router_dtype: str = ""
     moe_router_enable_expert_bias: bool = False
     moe_ffn_hidden_size: int = 0

@@ -1,7 +1,8 @@
-"""The flags, and what they cannot be combined with."""
+"""The flags, and the replicas that they ask for."""
 
-import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.process_groups.divisibility import require_divisible
@@ -9,40 +10,6 @@ from mindspeed_ext.process_groups.layout import Layout
 
 FLAG = "--enable-high-availability"
 DEFAULT_REPLICAS = 2
-#: Flags by the reason that they are refused.
-_REFUSED = {
-    "a restart must restore all of the training state": (
-        "finetune",
-        "ckpt_step",
-        "override_ckpt_iteration",
-        "no_load_optim",
-        "no_load_rng",
-        "no_save_optim",
-        "no_save_rng",
-        "use_checkpoint_args",
-    ),
-    "the survivors could not save its state": (
-        "dist_train",
-        "use_megatron_fsdp",
-        "use_custom_fsdp",
-        "use_torch_fsdp2",
-        "fp8",
-        "fp4",
-        "te_rng_tracker",
-        "enable_cuda_graph",
-        "external_cuda_graph",
-        "optimizer_cuda_graph",
-        "dataloader_save",
-        "perform_rl_step",
-        "freeze_all_layers",
-        "moe_use_upcycling",
-    ),
-    "a restart could not tell which checkpoint is the newest": (
-        "async_save",
-        "non_persistent_ckpt_type",
-    ),
-    "both would act on a failure": ("exit_signal_handler", "inprocess_restart"),
-}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -65,22 +32,15 @@ def add_flags(parser: ArgumentParser) -> None:
     )
 
 
-def count_replicas(args: Namespace) -> int:
-    asked, instances = args.optimizer_replica_num, args.num_distributed_optimizer_instances
-    if args.distributed_optimizer_no_replica or (asked is not None and asked < 2):
-        given = "--distributed-optimizer-no-replica"
-        given = (
-            given if args.distributed_optimizer_no_replica else f"--optimizer-replica-num {asked}"
-        )
-        raise ConfigError(
-            f"{FLAG} needs at least 2 replicas, and {given} leaves no copy of a dead rank's state."
-        )
-    if instances > 1 and asked not in (None, instances):
-        raise ConfigError(
-            f"--optimizer-replica-num {asked} and --num-distributed-optimizer-instances "
-            f"{instances} count the same thing. Give one of them."
-        )
-    return int(asked or (instances if instances > 1 else DEFAULT_REPLICAS))
+def count(values: Mapping[str, Any]) -> int:
+    instances = values.get("num_distributed_optimizer_instances") or 1
+    return int(values.get("optimizer_replica_num") or max(instances, DEFAULT_REPLICAS))
+
+
+def keep_as_instances(args: Namespace) -> None:
+    """Without the distributed optimizer, every DP rank holds all of the state anyway."""
+    if args.use_distributed_optimizer or args.zero_stage:
+        args.num_distributed_optimizer_instances = count(vars(args))
 
 
 def check_layout(layout: Layout, replicas: int) -> None:
@@ -94,23 +54,3 @@ def check_layout(layout: Layout, replicas: int) -> None:
                 f"is {replicas}. This layout needs at least {world_unit * replicas} ranks."
             )
         require_divisible(name, size, {"--optimizer-replica-num": replicas})
-
-
-def check_job(args: Namespace) -> None:
-    flag = vars(args).get
-    for reason, names in _REFUSED.items():
-        for name in filter(flag, names):
-            raise ConfigError(f"{FLAG} does not support --{name.replace('_', '-')}: {reason}.")
-    if flag("cuda_graph_impl", "none") != "none":
-        raise ConfigError(f"{FLAG} does not support --cuda-graph-impl {args.cuda_graph_impl}.")
-    if args.optimizer not in ("adam", "sgd"):
-        raise ConfigError(
-            f"{FLAG} does not support --optimizer {args.optimizer}, only adam and sgd."
-        )
-    if not (args.save and args.load) or os.path.realpath(args.save) != os.path.realpath(args.load):
-        raise ConfigError(
-            f"{FLAG} needs --save and --load to name one folder, since a restart has the same "
-            "command line. Give initial weights with --pretrained-checkpoint."
-        )
-    if "://" in args.save:
-        raise ConfigError(f"{FLAG} needs --save on a file system, not {args.save}.")

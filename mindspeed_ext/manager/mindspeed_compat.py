@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mindspeed_ext import device, settings
+from mindspeed_ext import device, rules, settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.manager import values
@@ -12,6 +12,7 @@ from mindspeed_ext.manager.mindspeed_flags import FLAGS
 from mindspeed_ext.manager.runner import FeatureRunner
 from mindspeed_ext.patches.frameworks import mindspeed
 from mindspeed_ext.patching import PatchManager, PatchSet
+from mindspeed_ext.rules import book
 from mindspeed_ext.utils.flags import flag
 
 _FEATURES = ("process-groups", "expert-groups", "hccl-options", "hccl-buffers")
@@ -24,19 +25,6 @@ _SERVED = (
     "hccl_group_buffer_adaptive",
     "hccl_ep_group_buffer_adaptive_factor",
 )
-#: MindSpeed's features that make Megatron's groups, or their options, in a way of their own.
-_OWN_GROUPS = ("dist_train", "layerzero", "aiqos")
-#: MindSpeed's features that work out expert ranks or order tokens by themselves.
-_OWN_EXPERT_RANKS = (
-    "moe_tp_extend_ep",
-    "moe_alltoall_overlap_comm",
-    "moe_allgather_overlap_comm",
-    "moe_alltoall_mc2",
-    "moe_fb_overlap",
-    "balanced_moe_experts",
-    "enable_expert_placement",
-    "tp_2d",
-)
 _REGENERATED = (
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
@@ -46,6 +34,8 @@ _REGENERATED = (
 
 class MindSpeedRunner(FeatureRunner):
     """Our features see only the flags that they serve here; the rest stay at their defaults."""
+
+    topics = (book.LAYOUT,)
 
     def __init__(self, features: list[Feature], patch_manager: PatchManager) -> None:
         if (device_name := device.current().name) != "npu":
@@ -90,7 +80,7 @@ class MindSpeedRunner(FeatureRunner):
         )
         served = {name: value for name, value in given.items() if name in _SERVED}
         args = self._seen(given | parsed | self.given(served))
-        self._check_change(args)
+        self._check_change(args, vars(args))
         theirs = {n: given[n] for n in given if n not in _SERVED and not self._only_ours(n)}
         with self.patch_manager.lifted():  # its repatch would overwrite ours
             mindspeed.repatch(theirs)
@@ -107,21 +97,13 @@ class MindSpeedRunner(FeatureRunner):
 
     def _refuse_mixes(self, given: dict[str, Any]) -> None:
         reasons = [
-            f"{flag(name)} is ours alone, and needs our layers"
+            f"{flag(name)} is ours alone, and cannot run beside MindSpeed: it needs our layers."
             for name, usual in vars(self.defaults()).items()
             if self._only_ours(name)
             and name not in _SERVED
             and given.get(name) not in (None, usual)
         ]
-        reasons += [f"its {flag(n)} makes its own groups" for n in _OWN_GROUPS if given.get(n)]
-        if given.get("expert_parallel_order"):
-            reasons += [
-                f"its {flag(name)} does not follow --expert-parallel-order"
-                for name in _OWN_EXPERT_RANKS
-                if given.get(name)
-            ]
-        if reasons:
-            raise ConfigError(f"mindspeed_ext cannot run beside MindSpeed: {'; '.join(reasons)}")
+        rules.refuse(reasons + rules.broken(given, topics=[book.BESIDE]))
 
     def _patches(self) -> PatchSet:
         patch_set = PatchSet()

@@ -7,14 +7,19 @@ from typing import Any
 from mindspeed_ext import settings
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.manager import mindspeed_flags, repatch_checks, values
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.compatibility import arguments
 from mindspeed_ext.patches.frameworks import configs
 from mindspeed_ext.patching import PatchManager
+from mindspeed_ext.rules import book, facts
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.spelling import nearest
 
 
 class FeatureRunner:
+    #: The parts of the rulebook that hold.
+    topics = book.TOPICS
+
     def __init__(self, features: list[Feature], patch_manager: PatchManager) -> None:
         self.features, self.patch_manager = features, patch_manager
         #: The features' flags alone.
@@ -24,6 +29,8 @@ class FeatureRunner:
         self._own_patches = {"arguments": arguments.patches(self), "configs": configs.patches(self)}
         #: Megatron's arguments, where its parser has run, and what they held at the time.
         self._command_line: tuple[Namespace, dict[str, Any]] | None = None
+        #: The same before anything was derived from them, which is what the rules are about.
+        self._as_given: dict[str, Any] = {}
         self._groups = repatch_checks.Groups(vars(self.defaults()))
 
     def defaults(self) -> Namespace:
@@ -44,6 +51,8 @@ class FeatureRunner:
     def prepare_args(self, args: Namespace) -> None:
         for name, value in vars(self.defaults()).items():
             vars(args).setdefault(name, value)  # arguments read from a checkpoint may lack ours
+        site.check(vars(args), facts.layout_of(vars(args)), self.topics)
+        self._as_given = dict(vars(args))
         for feature in self.features:
             feature.prepare_args(args)
 
@@ -65,7 +74,7 @@ class FeatureRunner:
         command_line = self._command_line if over_command_line else None
         if command_line is None:
             args = Namespace(**configs.as_arguments(others) | vars(ours))
-            self._check_change(args)
+            self._check_change(args, vars(args))
             self._switch_to(args)
         else:
             self._overlay(*command_line, self.given(mapping))
@@ -77,12 +86,13 @@ class FeatureRunner:
         flags = {name: parsed.get(name, usual) for name, usual in vars(self.defaults()).items()}
         before = dict(vars(args))
         trial = Namespace(**before | flags | given)
-        self._check_change(trial)
+        self._check_change(trial, self._as_given | flags | given)
         self._switch_to(trial)
         vars(args).update(vars(trial))
         settings.use(args)
 
-    def _check_change(self, args: Namespace) -> None:
+    def _check_change(self, args: Namespace, as_given: Mapping[str, Any]) -> None:
+        site.check(as_given, topics=self.topics)
         self.validate(args)
         self._groups.check(vars(args))
 

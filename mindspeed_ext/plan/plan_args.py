@@ -5,23 +5,26 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
+from mindspeed_ext import megatron_flags, rules
 from mindspeed_ext.context_parallel import flags as cp_flags
 from mindspeed_ext.dist_train import flags as dist_train_flags
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.expert_groups import flags as expert_flags
 from mindspeed_ext.hccl import flags as hccl_flags
 from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.high_availability import flags as replicas
 from mindspeed_ext.plan import plan_auto
 from mindspeed_ext.process_groups import flags as layout_flags
-from mindspeed_ext.tensor_parallel_2d import checks
 from mindspeed_ext.tensor_parallel_2d import flags as tp_2d_flags
 from mindspeed_ext.utils.flags import flag
 
 MAX_WORLD_SIZE = 262_144
-_CHOICES = {
-    "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq", "flex"),
-    "moe_router_dtype": ("fp32", "fp64"),
-}
+#: Megatron's flags that `plan` reads, besides those of the rulebook and of `Job`.
+_MEGATRONS = (
+    *(*layout_flags.SIZES, *layout_flags.OTHER_AXES, *layout_flags.WEIGHT_SHARDS),
+    *("hierarchical_context_parallel_sizes", "cp_comm_type", "use_tp_pp_dp_mapping"),
+    *("nccl_communicator_config_path", "calculate_per_token_loss", "disable_bias_linear"),
+)
 #: The arguments that name a file.
 INPUTS = ("auto", "dist_train_config", "mm_model", "hccl_config", "nccl_communicator_config_path")
 OUTPUTS = ("write_config", "html")
@@ -39,6 +42,7 @@ def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
         raise ConfigError(f"--devices-per-node must be at least 1, not {args.devices_per_node}.")
     if axes := layout_flags.other_axes(vars(args)):
         raise ConfigError(f"{flag(axes[0])} adds an axis of ranks that plan cannot show.")
+    args.use_distributed_optimizer |= args.zero_stage > 0
     return args, passed_over
 
 
@@ -81,28 +85,13 @@ def _parser() -> ArgumentParser:
     dist_train_flags.add_flags(parser)
     dist_train_flags.add_mm_model(parser)
     plan_auto.add_flags(parser)
-    _add_megatron_flags(parser)
-    return parser
-
-
-def _add_megatron_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("Megatron's flags").add_argument
-    for name in (*layout_flags.SIZES, *layout_flags.OTHER_AXES, *layout_flags.WEIGHT_SHARDS):
-        add(flag(name), type=int, metavar="N")
-    add("--hierarchical-context-parallel-sizes", type=int, nargs="+", metavar="N")
-    add("--cp-comm-type", nargs="+", metavar="X")
-    add("--use-tp-pp-dp-mapping", action="store_true")
-    add("--nccl-communicator-config-path", metavar="FILE")
-    add("--optimizer", metavar="X")
-    for name in checks.SWITCHES:
-        add(flag(name), action="store_true")
-    add("--ckpt-format", metavar="X")
+    replicas.add_flags(parser)
+    add("--zero-stage", type=int, choices=(0, 1, 2), default=0)
+    add("--optimization-level", type=int, choices=(0, 1, 2))
+    for name in ("rmsnorm", "swiglu", "rotary-pos-emb"):
+        add(f"--use-fused-{name}", action="store_true")
+    add("--dist-ckpt-optim-dp-reshardable", action="store_true")
     add("--encoder-seq-length", dest="seq_length", type=int, metavar="X")
-    for field in fields(Job):
-        name, default = field.name, field.default
-        if default is True:
-            add(flag(f"no_{name}"), dest=name, action="store_false")
-        elif default is False:
-            add(flag(name), action="store_true")
-        else:
-            add(flag(name), type=type(default), choices=_CHOICES.get(name), metavar="X")
+    names = {*_MEGATRONS, *rules.names(), *(field.name for field in fields(Job))}
+    megatron_flags.add_flags(parser, names & megatron_flags.TYPES.keys())
+    return parser

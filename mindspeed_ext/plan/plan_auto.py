@@ -39,7 +39,6 @@ def add_flags(parser: ArgumentParser) -> None:
         usual = "needed" if field == "memory" else f"default {getattr(Machine, field) / factor:g}"
         add(flag(name), type=float, metavar="X", help=f"{meaning}, in {unit}; {usual}.")
     add("--no-balance", action="store_true", default=None, help="The data has no sample_cost.")
-    add("--calculate-per-token-loss", action="store_true", help="Balance may then part samples.")
 
 
 def refuse_strays(args: Namespace) -> None:

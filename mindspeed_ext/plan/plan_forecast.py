@@ -151,11 +151,12 @@ def build(problem: Problem, args: Namespace, passed_over: list[str]) -> AutoPlan
     result = search(problem)
     chosen = Namespace(**vars(args) | {"micro_batch_size": result.best.micro_batch_size})
     plan = plan_dist_train.build(result.best.config, chosen, passed_over)
-    if given := [word.partition("=")[0] for word in passed_over if word.startswith("--recompute")]:
+    given = [word.partition("=")[0] for word in passed_over if word.startswith("--recompute")]
+    if given := given + (["--recompute-modules"] if args.recompute_modules else []):
         plan.notes.append(f"The prediction leaves out {', '.join(given)}; set them under args.")
     if given := [flag(name) for name in DEGREES if getattr(args, name) is not None]:
         plan.notes.append(f"The search passes over {', '.join(given)}; set degrees in the file.")
-    for model in () if "--disable-bias-linear" in passed_over else result.best.config.models:
+    for model in () if args.disable_bias_linear else result.best.config.models:
         if model.args.get("num_experts") and model.tensor_model_parallel_size > 1:
             plan.notes.append(
                 f"From megatron-core 0.16, the experts of '{model.name}' need "

@@ -1,9 +1,9 @@
 """The flags that decide a layout, for training and for `mindspeed-ext plan`."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from typing import Any
 
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.process_groups import schemes
 from mindspeed_ext.process_groups.divisibility import require_divisible
 from mindspeed_ext.process_groups.layout import DEFAULT_ORDER, Layout
@@ -30,12 +30,12 @@ OTHER_AXES = {
 WEIGHT_SHARDS = ("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards")
 
 
-def other_axes(values: dict[str, Any]) -> list[str]:
+def other_axes(values: Mapping[str, Any]) -> list[str]:
     """The settings among `values` that take a job's ranks beyond what Layout describes."""
     tp = values.get("tensor_model_parallel_size") or 1
     sizes = tp, values.get("expert_tensor_parallel_size") or tp
     limits = OTHER_AXES | dict(zip(WEIGHT_SHARDS, sizes, strict=True))
-    return [name for name, limit in limits.items() if (values.get(name) or 0) > limit]
+    return [name for name, limit in limits.items() if values.get(name) and values[name] > limit]
 
 
 def layout_from(values: dict[str, Any], world_size: int) -> Layout:
@@ -58,7 +58,7 @@ def layout_from(values: dict[str, Any], world_size: int) -> Layout:
 
 
 def check_job(layout: Layout, args: Namespace, own: bool = True) -> None:
-    """Refuse what the rest of the job's flags cannot do on `layout`.
+    """Refuse the job's sizes where `layout` does not divide them.
 
     own: whether `args` describes the model on `layout`, and not another sub-model.
     """
@@ -70,19 +70,6 @@ def check_job(layout: Layout, args: Namespace, own: bool = True) -> None:
         _check_ulysses(layout, heads)
     if experts := flag("num_experts"):
         require_divisible("--num-experts", experts, {"EP": layout.ep})
-    if layout.moves_experts and layout.ep == 1:
-        raise ConfigError(
-            f"--expert-parallel-order {layout.expert_order} moves expert TP, which needs EP above "
-            "1: at EP 1, Megatron reduces expert gradients over the dense DP group."
-        )
-    if layout.ep_inside_tp and flag("moe_token_dispatcher_type") == "flex":
-        raise flex_error()
-    if layout.moves_experts and flag("ckpt_format") == "torch" and (flag("save") or flag("load")):
-        raise ConfigError(
-            f"--ckpt-format torch cannot hold a job with --expert-parallel-order "
-            f"{layout.expert_order}: it names files by dense TP rank, which no longer tells "
-            "expert shards apart. Use --ckpt-format torch_dist."
-        )
 
 
 def _check_ulysses(layout: Layout, heads: int) -> None:
@@ -94,7 +81,6 @@ def _check_ulysses(layout: Layout, heads: int) -> None:
 
 def _check_shapes(layout: Layout, args: Namespace) -> None:
     flag = vars(args).get
-    checks.check_settings(layout, flag)
     checks.check_widths(layout, flag)
     if length := flag("seq_length"):
         checks.check_rows(layout, "--seq-length", length)
@@ -107,10 +93,3 @@ def notes(layout: Layout) -> list[str]:
     idle = layout.context.idle_flags(size)
     where = "at CP 1" if size == 1 else f"on {kinds} attention"
     return [f"No effect {where}: {', '.join(idle)}."] if idle else []
-
-
-def flex_error() -> ConfigError:
-    return ConfigError(
-        "the flex token dispatcher needs expert TP inside EP, which --expert-parallel-order "
-        "has changed. Use the alltoall or allgather dispatcher."
-    )

@@ -122,23 +122,13 @@ class TensorScheme:
     @classmethod
     def of(cls, values: dict[str, Any]) -> "TensorScheme":
         ours, pairs = DEFAULTS | given(values, DEFAULTS), []
-        for switch, names in (
-            ("tp_2d", ("tp_x", "tp_y", *OVERLAPS)),
-            ("use_nd_matmul", ("nd1_dim1_size", "nd2_dim1_size")),
+        for switch, first, second in (
+            ("tp_2d", "tp_x", "tp_y"),
+            ("use_nd_matmul", "nd1_dim1_size", "nd2_dim1_size"),
         ):
-            for name in names:
-                if name in given(values, DEFAULTS) and not ours[switch]:
-                    raise ConfigError(f"{flag(name)} needs {flag(switch)}.")
-            for name in names[:2]:
+            for name in (first, second):
                 require_positive(flag(name), ours[name])
-            pairs.append((ours[names[0]], ours[names[1]]) if ours[switch] else None)
-        if all(pairs):
-            raise ConfigError("--tp-2d and --use-nd-matmul exclude each other: both cut the MLP.")
-        if ours[OVERLAPS[0]] and ours[OVERLAPS[2]]:
-            raise ConfigError(
-                f"{flag(OVERLAPS[0])} and {flag(OVERLAPS[2])} exclude each other: "
-                "both cut the forward product into steps."
-            )
+            pairs.append((ours[first], ours[second]) if ours[switch] else None)
         return cls(pairs[0], pairs[1], tuple(bool(ours[name]) for name in OVERLAPS))
 
     @property

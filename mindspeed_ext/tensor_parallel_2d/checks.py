@@ -1,45 +1,13 @@
-"""What 2D TP and nd-matmul cannot do. Like `plan`, this runs without torch."""
+"""The sizes that 2D TP and nd-matmul cannot shard. Like `plan`, this runs without torch."""
 
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.process_groups.divisibility import require_divisible
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.utils.flags import flag
 
-#: Settings, of the command line or of a TransformerConfig, that neither feature can serve.
-_NEITHER = (
-    *("num_experts", "num_moe_experts", "fp8", "fp4", "tp_comm_overlap", "delay_wgrad_compute"),
-    *("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp"),
-)
-_NOT_2D = (
-    *("sequence_parallel", "distribute_saved_activations", "multi_latent_attention"),
-    *("mtp_num_layers", "enable_mhc_connections", "qk_clip", "test_mode", "fused_single_qkv_rope"),
-    *("hybrid_context_parallel", "dynamic_context_parallel"),
-)
-#: Those among them that a launch line is likely to have, and that `plan` reads for no other reason.
-SWITCHES = (
-    *("use_fused_rmsnorm", "tp_comm_overlap", "multi_latent_attention"),
-    *("distribute_saved_activations", "use_torch_fsdp2", "use_megatron_fsdp"),
-)
 Setting = Callable[[str], Any]
-
-
-def check_settings(layout: Layout, setting: Setting) -> None:
-    """Refuse the options that the features which are on cannot be combined with."""
-    tensor = layout.tensor
-    if not (tensor.xy or tensor.nd):
-        return
-    names = _NEITHER + (_NOT_2D if tensor.xy else ()) + ("use_fused_rmsnorm",) * (tensor.y > 1)
-    refused = [flag(name) for name in names if setting(name)]
-    choices = {"optimizer": ("adam", "sgd")} | ({"softmax_type": ("vanilla",)} if tensor.xy else {})
-    for name, known in choices.items():
-        refused += [f"{flag(name)} {setting(name)}"] * (setting(name) not in (None, *known))
-    refused += ["--expert-model-parallel-size above 1"] * (layout.ep > 1)
-    if refused:
-        feature = "--tp-2d" if tensor.xy else "--use-nd-matmul"
-        raise ConfigError(f"{feature} does not support {', '.join(refused)}.")
 
 
 def check_widths(layout: Layout, setting: Setting) -> None:

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.local_ranks import run_ranks
+from mindspeed_ext.megatron_flags import spelling
 from mindspeed_ext.patches import release
 from mindspeed_ext.verify import flags
 from mindspeed_ext.verify.flags import Values
@@ -36,11 +37,11 @@ def _read(words: list[str]) -> tuple[Values, set[str]]:
     parser = add_megatron_arguments(_Parser(allow_abbrev=False))
     args, unknown = parser.parse_known_args(words)
     actions, values, followed = parser._option_string_actions, {}, set()
-    for name, spellings in flags.spellings().items():
-        if action := next((actions[flag] for flag in spellings if flag in actions), None):
+    for name in flags.NAMES:
+        if action := actions.get(spelling(name)):
             value = getattr(args, action.dest)
             values[name] = (value == action.const or None) if action.nargs == 0 else value
             followed.add(action.dest)
-        if lacking := [word for word in unknown if word.partition("=")[0] in spellings]:
-            raise ConfigError(f"megatron-core {release.version()} has no flag {lacking[0]}.")
+        elif any(word.partition("=")[0] == spelling(name) for word in unknown):
+            raise ConfigError(f"megatron-core {release.version()} has no flag {spelling(name)}.")
     return values, {flag for flag, action in actions.items() if action.dest in followed}

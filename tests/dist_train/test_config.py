@@ -136,9 +136,8 @@ def test_a_sub_model_that_feeds_nothing_is_refused(tmp_path):
 
 def test_flags_need_each_other():
     assert flags.read(Namespace(mm_model="not read")) is None
-    for given in ({"dist_train": True}, {"dist_train_config": "x"}):
-        with pytest.raises(ConfigError, match="needs --dist-train"):
-            flags.read(Namespace(**given))
+    with pytest.raises(ConfigError, match="needs --dist-train-config"):
+        flags.read(Namespace(dist_train=True))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Write docs/flags.md and docs/patches.md from the features and their patches: `make docs`."""
+"""Write the pages of flags, patches and rules from the source: `make docs`."""
 
 import os
+import re
 from argparse import SUPPRESS, ArgumentParser
 from collections import defaultdict
 
@@ -69,12 +70,107 @@ def patches_page(on_cpu, on_npu):
     return "\n\n".join(["# Patches", about, *sections]) + "\n"
 
 
+#: How the page words a condition that is not simply a flag.
+PHRASES = {
+    "device!=cuda": "on an NPU or the CPU",
+    "device=npu": "on an NPU",
+    "lacks=transformer_engine": "without Transformer Engine on CUDA",
+    "lacks=triton": "without triton on CUDA",
+    "lacks=deep_ep": "without deep_ep on CUDA",
+    "lacks=einops": "without einops",
+    "lacks=nvidia_resiliency_ext": "without nvidia-resiliency-ext",
+    "local_layers": "on Megatron's local layers",
+    "te_layers": "on Transformer Engine's layers",
+    "nvidia_adam": "with Transformer Engine or apex on CUDA",
+    "nvidia_adam=False": "without Transformer Engine or apex on CUDA",
+    "uses_2d": "with `--tp-2d`",
+    "uses_nd_matmul": "with `--use-nd-matmul`",
+    "other_axes": "with encoder pipelines, or with GTP, which shards weights beyond TP",
+    "moves_experts": "where the rank order moves expert TP",
+    "ep_inside_tp": "where the rank order puts EP inside expert TP",
+    "ep_size=1": "at EP 1",
+    "dp_cp_size=1": "a DP x CP size of 1",
+    "has_checkpoints": "with `--save` or `--load`",
+    "has_colocated": "where a sub-model `shares` another's ranks",
+    "two_folders": "`--save` and `--load` that do not name one folder",
+    "remote_folder": "in an object store",
+    "layout": "a DP x CP size, or an expert DP size, that the number of replicas does not divide",
+    "use_distributed_optimizer=False": "an optimizer without `--use-distributed-optimizer`",
+}
+
+
+def written(condition):
+    return f"{condition.name}{condition.operator or ''}{'|'.join(condition.operands)}"
+
+
+def _argument(condition):
+    from mindspeed_ext.megatron_flags import spelling
+
+    name = spelling(condition.name)
+    if condition.operator is None or condition.operands == ("False",):
+        return f"`{name}`"
+    words = [word for word in condition.operands if not word.startswith("torch.")]
+    if condition.operator == "=":
+        return " or ".join(f"`{name} {word}`" for word in words)
+    shown = (f"`{spelling(word[1:])}`" if word.startswith("$") else word for word in words)
+    relation = {"!=": "other than", ">": "above", "<": "below"}[condition.operator]
+    return f"`{name}` {relation} {' or '.join(shown)}"
+
+
+def _circumstance(condition):
+    absent = condition.negated or condition.operands == ("False",)
+    usual = f"{'without' if absent else 'with'} {_argument(condition)}"
+    return PHRASES.get(written(condition), usual)
+
+
+def _sentence(text):
+    """With its flags as code."""
+    return (
+        re.sub(
+            r"--[\w-]+( (\d|local|cyclic|torch_dist)\b)?", r"`\g<0>`", text[0].upper() + text[1:]
+        )
+        + "."
+    )
+
+
+def compatibility_page():
+    from mindspeed_ext.rules import book
+
+    sections = []
+    for topic in (*book.TOPICS, book.BESIDE):
+        rows = [
+            (
+                ", ".join(PHRASES.get(written(each)) or _argument(each) for each in rule.refused),
+                ", ".join(_circumstance(x) for x in rule.when if x not in rule.refused) or "always",
+                _releases(rule.since, rule.until),
+                _sentence(rule.reason),
+            )
+            for rule in topic.rules
+        ]
+        sections.append(
+            f"## {topic.title}\n\n{_table(['Refused', 'When', 'Releases', 'Why'], rows)}"
+        )
+    about = (
+        "These combinations are refused before training starts, and one error names every rule "
+        "that a job breaks.\nTraining, `repatch`, a program's own `TransformerConfig`, "
+        "`mindspeed-ext plan` and `mindspeed-ext verify` all\nask the same rules. `plan` does not "
+        "know your device or release, so it only notes a rule that depends on them.\nA name "
+        "without dashes is a field of a config or a parameter of `initialize_model_parallel`. "
+        f"Sizes that\nmust divide each other are on each feature's page. {NOTE}"
+    )
+    return "\n\n".join(["# Compatibility", about, *sections]) + "\n"
+
+
 def pages():
     from mindspeed_ext.local_ranks import run_ranks
     from tests.docs.tables import registered  # by its own name, also when this is __main__
 
     patches = patches_page(run_ranks(registered, 1)[0], call(registered))
-    return {ROOT / "docs" / "flags.md": flags_page(), ROOT / "docs" / "patches.md": patches}
+    return {
+        ROOT / "docs" / "compatibility.md": compatibility_page(),
+        ROOT / "docs" / "flags.md": flags_page(),
+        ROOT / "docs" / "patches.md": patches,
+    }
 
 
 if __name__ == "__main__":

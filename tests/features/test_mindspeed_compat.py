@@ -56,8 +56,8 @@ def test_only_groups_and_their_options_go_on_top_and_survive_its_repatch(install
         assert settings.get().cp_window_size == 1
     for flags, message in [
         ({"zero_stage": 1}, "--zero-stage is ours alone"),
-        ({"dist_train": True}, "its --dist-train makes its own groups"),
-        ({"expert_parallel_order": "ep-tp-dp-pp", "moe_fb_overlap": True}, "its --moe-fb-overlap"),
+        ({"dist_train": True}, "'s --dist-train: it makes its own groups"),
+        ({"expert_parallel_order": "ep-tp-dp-pp", "moe_fb_overlap": True}, "'s --moe-fb-overlap"),
         ({"hccl_group_buffer": "tp"}, "expected group:value"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -6,7 +6,8 @@ import pytest
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.high_availability import HighAvailability
-from mindspeed_ext.patches import release
+from mindspeed_ext.patches import release, site
+from mindspeed_ext.rules import facts
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.lane
@@ -19,6 +20,7 @@ JOB = {
     "use_precision_aware_optimizer": False,
     "optimizer_cpu_offload": False,
     "optimizer": "adam",
+    "zero_stage": 0,
     "num_experts": None,
     "world_size": 4,
     "save": "run",
@@ -27,7 +29,8 @@ JOB = {
 
 
 def prepared(**changes):
-    HighAvailability().prepare_args(args := Namespace(**{**JOB, **changes}))
+    site.check(values := JOB | changes, facts.layout_of(values))
+    HighAvailability().prepare_args(args := Namespace(**values))
     return args.optimizer_replica_num, args.num_distributed_optimizer_instances
 
 
@@ -72,7 +75,7 @@ def test_sharded_experts_need_a_release_that_replicates_them():
     if release.at_least("0.13"):
         assert prepared(**experts) == (2, 2)
     else:
-        with pytest.raises(ConfigError, match=r"needs megatron-core 0\.16"):
+        with pytest.raises(ConfigError, match="cannot replicate the experts"):
             prepared(**experts)
 
 

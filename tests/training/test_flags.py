@@ -18,12 +18,15 @@ def test_help_lists_our_flags_beside_megatrons(tmp_path, corpus):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--fp8-format hybrid --tp-comm-overlap", "--fp8-format needs .*--tp-comm-overlap needs"),
+        (
+            "--fp8-format hybrid --tp-comm-overlap",
+            r"--fp8-format hybrid needs .*\s+--tp-comm-overlap needs",
+        ),
         ("--enable-cuda-graph", "--enable-cuda-graph needs CUDA"),
         ("--num-experts 2 --moe-token-dispatcher-type flex", "flex needs CUDA"),
         (
             "--use-torch-fsdp2 --use-precision-aware-optimizer",
-            "aware-optimizer needs .*2 needs CUDA",
+            r"aware-optimizer needs .*\s+--use-torch-fsdp2 needs CUDA",
         ),
         ("--multi-latent-attention", "--multi-latent-attention needs"),
         ("--yaml-cfg job.yaml", "--yaml-cfg is not supported"),

@@ -141,11 +141,13 @@ def test_stage_2_takes_weights_alone_from_its_format_and_refuses_others(tmp_path
     ("flags", "message"),
     [
         ("--optimizer-cpu-offload", "needs --use-distributed-optimizer"),
-        (f"{OFFLOAD} --exp-avg-dtype fp16", "leave out --exp-avg-dtype"),
-        pytest.param("--zero-stage 2 --ckpt-format torch", "not torch", marks=needs_fsdp),
+        (f"{OFFLOAD} --exp-avg-dtype fp16", "--exp-avg-dtype fp16: it keeps fp32"),
+        pytest.param(
+            "--zero-stage 2 --ckpt-format torch", "support --ckpt-format torch", marks=needs_fsdp
+        ),
         pytest.param(
             f"--zero-stage 2 --pipeline-model-parallel-size 2 {OFFLOAD}",
-            "with --pipeline-model-parallel-size 2, --optimizer-cpu-offload",
+            r"--pipeline-model-parallel-size 2.*\s+.*support --optimizer-cpu-offload",
             marks=needs_fsdp,
         ),
     ],

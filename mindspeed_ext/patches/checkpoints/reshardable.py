@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 from mindspeed_ext import settings
-from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
@@ -23,22 +22,6 @@ def make_default(args: Namespace) -> None:
         suitable = args.ckpt_format == "torch_dist" and args.non_persistent_ckpt_type != "local"
         if suitable and args.optimizer == "adam" and release.has(changes.OPTIMIZER_FORMATS):
             args.dist_ckpt_optim_fully_reshardable = True
-    check(args)
-
-
-def check(args: Namespace) -> None:
-    if not args.dist_ckpt_optim_dp_reshardable:
-        return
-    if not release.has(changes.OPTIMIZER_FORMATS):
-        raise ConfigError(
-            f"--dist-ckpt-optim-dp-reshardable: megatron-core {release.version()} lacks the format"
-        )
-    flag = vars(args).get
-    if flag("dist_ckpt_optim_fully_reshardable") or flag("ckpt_format") not in (None, "torch_dist"):
-        raise ConfigError(
-            "--dist-ckpt-optim-dp-reshardable needs --ckpt-format torch_dist, "
-            "without --dist-ckpt-optim-fully-reshardable"
-        )
 
 
 @PATCHES.wrap(

@@ -1,10 +1,8 @@
 """`save_checkpoint`, step by step. A kill or a full disk at any moment loses no earlier save."""
 
-import importlib.util
 import logging
 import os
 import tempfile
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +14,6 @@ from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import checkpoints as sub_models
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.checkpoints import rng_state
 from mindspeed_ext.patches.checkpoints.context import MODULE, is_wanted, policy
 from mindspeed_ext.patches.dist_train import colocated
@@ -148,18 +145,3 @@ def _try_writing(option: str, folder: Path) -> None:
             file.write(b"0")
     except OSError as error:
         raise ConfigError(f"{option}: cannot write to {folder}: {error.strerror}") from None
-
-
-def check_async(args: Namespace) -> None:
-    """Megatron would fail on an import, after it has set up the job."""
-    arg = vars(args).get
-    if not (arg("async_save") and release.has(changes.NVRX_ASYNC_SAVE)):
-        return
-    has_own = not release.has(changes.NVRX_ASYNC_SAVE_ONLY)
-    if has_own and (arg("async_strategy") == "mcore" or not arg("use_persistent_ckpt_worker")):
-        return
-    if not importlib.util.find_spec("nvidia_resiliency_ext"):
-        raise ConfigError(
-            f"--async-save on megatron-core {release.version()} needs nvidia-resiliency-ext, "
-            "which is made for CUDA and is not installed. Leave the flag out."
-        )

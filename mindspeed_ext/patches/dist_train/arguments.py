@@ -13,6 +13,7 @@ from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.dist_train.config import DEGREES, Config, SubModel
 from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.dist_train import samplers, switching
 from mindspeed_ext.patches.dist_train.optimizer import OVERLAPS
 from mindspeed_ext.patches.process_groups import state as groups
@@ -21,49 +22,9 @@ from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say
 
 PATCHES = PatchSet()
-_UNSUPPORTED = (
-    # Other schedules
-    "num_layers_per_virtual_pipeline_stage",
-    "num_virtual_stages_per_pipeline_rank",
-    "pipeline_model_parallel_layout",
-    "defer_embedding_wgrad_compute",
-    "overlap_moe_expert_parallel_comm",
-    # Other batches
-    "hybrid_context_parallel",
-    "dynamic_context_parallel",
-    "sequence_packing_scheduler",
-    "full_validation",
-    "perform_rl_step",
-    # Other optimizers
-    "use_torch_fsdp2",
-    "use_custom_fsdp",
-    "use_megatron_fsdp",
-    "dsa_indexer_clip_grad",
-    "freeze_all_layers",
-    # Checkpoints that one sub-model would finish, delete or read on its own
-    "async_save",
-    "non_persistent_ckpt_type",
-    "save_retain_interval",
-    "use_checkpoint_args",
-    "ckpt_convert_format",
-    "moe_use_upcycling",
-    "log_progress",
-)
-#: They would pass over the sub-models that share a rank.
-_NOT_SHARED = (
-    "iterations_to_skip",
-    "multiple_validation_sets",
-    "cuda_graph_impl",
-    "enable_cuda_graph",
-    "external_cuda_graph",
-    "optimizer_cuda_graph",
-    "tp_comm_overlap",
-    "create_all_gather_group",
-)
 _FOLDERS = ("save", "load", "pretrained_checkpoint", "dataloader_save")
 #: How Megatron's checks fail.
 _REFUSALS = (AssertionError, ValueError, RuntimeError, ZeroDivisionError)
-_CHOICES = {"optimizer": ("adam", "sgd"), "ckpt_format": ("torch", "torch_dist")}
 
 
 @PATCHES.wrap(
@@ -101,7 +62,7 @@ def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) ->
     if config is None:
         return original(*positional, **keywords)
     vars(args).update({k: v for k, v in defaults.items() if getattr(args, k, None) is None})
-    _refuse_unsupported(config, args)
+    site.check(config.job_wide(vars(args)))
     world_size = args.world_size
     placement = Placement.of(config, world_size, vars(args), groups.layout_for)
     changes, validated = _changes(placement, args), {}
@@ -130,22 +91,6 @@ def _keep(config: Config, rank: int, validated: dict[str, Namespace]) -> None:
     samplers.arguments = validated
 
 
-def _refuse_unsupported(config: Config, args: Namespace) -> None:
-    value = vars(args).get
-    refused = [flag(name) for name in _UNSUPPORTED if value(name)]
-    refused += [f"{flag(n)} {value(n)}" for n, known in _CHOICES.items() if value(n) not in known]
-    if any(model.shares for model in config.models):
-        names = [name for name in _NOT_SHARED if value(name) not in (None, False, [], "none")]
-        if value("dataloader_type") == "cyclic" and value("eval_micro_batch_size") not in (
-            None,
-            args.micro_batch_size,
-        ):
-            names.append("eval_micro_batch_size of its own and --dataloader-type cyclic")
-        refused += [f"shares with {flag(name)}" for name in names]
-    if refused:
-        raise ConfigError(f"--dist-train does not support {', '.join(refused)}.")
-
-
 def _changes(placement: Placement, args: Namespace) -> dict[str, dict[str, Any]]:
     """By sub-model, the arguments that differ from the command line's."""
     config, sizes = placement.config, _sizes(placement, args)
@@ -171,9 +116,7 @@ def _sizes(placement: Placement, args: Namespace) -> dict[str, Batches]:
 
 
 def _shape(model: SubModel, args: Namespace) -> dict[str, Any]:
-    changes = {"world_size": model.world_size, **model.degrees, **model.args}
-    if "num_query_groups" in model.args:  # Megatron reads it only under this flag
-        changes["group_query_attention"] = model.args["num_query_groups"] is not None
+    changes = model.arguments
     if not changes.get("num_experts", args.num_experts):
         changes["moe_ffn_hidden_size"] = None
     return changes

@@ -9,23 +9,14 @@ from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.dist_train.placement import Placement
-from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.dist_train import switching
 from mindspeed_ext.patches.process_groups import state as groups
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.rules import book
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
-_UNSUPPORTED = (
-    "virtual_pipeline_model_parallel_size",
-    "pipeline_model_parallel_split_rank",
-    "pipeline_model_parallel_comm_backend",
-    "use_sharp",
-    "hybrid_context_parallel",
-    "dynamic_context_parallel",
-    "rank_offset",
-    "local_world_size",
-)
 #: Settings that describe this rank's model, and so say nothing of another's groups.
 _NOT_THEIRS = dict.fromkeys(("num_attention_heads", "num_experts", "hccl_group_buffer_adaptive"))
 
@@ -59,9 +50,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _placement(arguments: dict[str, Any], world_size: int, rank: int) -> Placement:
-    for name in _UNSUPPORTED:
-        if arguments.get(name):
-            raise ConfigError(f"--dist-train does not support {name}.")
+    site.check(arguments | {"dist_train": True}, topics=[book.DIST_TRAIN, book.LAYOUT])
     order = {"expert_parallel_order": getattr(settings.get(), "expert_parallel_order", None)}
     config = state.require_config()
     placement = Placement.of(config, world_size, arguments | order, groups.layout_for)

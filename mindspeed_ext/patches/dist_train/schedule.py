@@ -8,18 +8,13 @@ import torch
 
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import changes, release
+from mindspeed_ext.patches import changes, release, site
 from mindspeed_ext.patches.dist_train.optimizer import check_shared
 from mindspeed_ext.patches.documents.relay import with_bounds
 from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.rules import book
 
 PATCHES = PatchSet()
-_UNSUPPORTED = (
-    "virtual_pipeline_model_parallel_size",
-    "defer_embedding_wgrad_compute",
-    "num_microbatches_with_partial_activation_checkpoints",
-    "overlap_moe_expert_parallel_comm",
-)
 
 
 @PATCHES.replace(
@@ -158,9 +153,8 @@ class _Work:
         self.reports: list[Any] = []
         self.tokens = torch.zeros([], dtype=torch.int, device="cuda")
         self.unsynced = ExitStack()
-        for setting in _UNSUPPORTED:
-            if getattr(self.config, setting, None):
-                raise ConfigError(f"--dist-train does not support {setting}.")
+        if not self.session.has_stepped:
+            site.check(vars(self.config) | {"dist_train": True}, topics=[book.DIST_TRAIN])
         with state.use(name):
             self.step, self.data = with_bounds(step, data, microbatches)
 

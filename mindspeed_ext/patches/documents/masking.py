@@ -3,7 +3,6 @@
 They are a 1-D integer tensor on the host, so recomputation keeps them as it would keep the mask.
 """
 
-from argparse import Namespace
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patches.attention import ATTENTION, is_local
+from mindspeed_ext.patches.attention import ATTENTION
 from mindspeed_ext.patches.documents import batches, relay
 from mindspeed_ext.patches.packing import document_bounds, end_to_end, side_by_side
 from mindspeed_ext.patching import PatchSet, bind
@@ -21,21 +20,6 @@ from mindspeed_ext.patching import PatchSet, bind
 PATCHES = PatchSet()
 _CORE = "megatron.core"
 _REASON = "Its layers need the documents' bounds, since the loader builds no mask."
-
-
-def prepare_args(args: Namespace) -> None:
-    if not args.reset_attention_mask:
-        return
-    if not is_local(args):
-        raise ConfigError(
-            "Transformer Engine's causal attention ignores --reset-attention-mask; "
-            "pass --transformer-impl local"
-        )
-    if variant := getattr(args, "experimental_attention_variant", None):
-        raise ConfigError(
-            f"--experimental-attention-variant {variant} ignores --reset-attention-mask"
-        )
-    args.create_attention_mask_in_dataloader = False
 
 
 def _is_decoder(block: Any) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet, bind
-from mindspeed_ext.process_groups import flags
+from mindspeed_ext.rules import book
 from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
@@ -52,7 +53,7 @@ def gather_token_counts(original: Callable[..., Any], *args: Any, **kwargs: Any)
     when=_ep_inside_tp,
 )
 def refuse_flex(*args: Any, **kwargs: Any) -> None:
-    raise flags.flex_error()
+    site.check({"moe_token_dispatcher_type": "flex"}, state.layout(), [book.LAYOUT])
 
 
 @PATCHES.wrap(

@@ -10,11 +10,12 @@ from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import changes, release
+from mindspeed_ext.patches import changes, release, site
 from mindspeed_ext.patches.process_groups import lifetime, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups import flags
 from mindspeed_ext.process_groups.layout import Layout
+from mindspeed_ext.rules import book
 
 PATCHES = PatchSet()
 
@@ -92,6 +93,8 @@ def regenerate(ep: int, expert_tp: int | None, order: str | None) -> None:
 def _resized(old: Layout, ep: int, expert_tp: int | None, order: str | None) -> Layout:
     expert_tp = old.etp if expert_tp is None else expert_tp
     new = replace(old, ep=ep, expert_tp=expert_tp, expert_order=order or old.expert_order)
+    values = vars(settings.get()) | {"expert_parallel_order": new.expert_order}
+    site.check(values, new, [book.LAYOUT])
     flags.check_job(new, settings.get())
     if new.groups("intra_dist_opt_instance") != old.groups("intra_dist_opt_instance"):
         raise ConfigError("these expert sizes would move ranks between optimizer instances.")

@@ -8,10 +8,14 @@ from typing import Any, Protocol
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.compatibility import nvidia_flags
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.rules import book
 
 _BASE = "megatron.core.model_parallel_config.ModelParallelConfig"
+#: The layout is that of `initialize_model_parallel`, whatever a config says.
+_TOPICS = [topic for topic in book.TOPICS if topic is not book.LAYOUT]
 
 
 class _Arguments(Namespace):
@@ -50,20 +54,21 @@ def as_arguments(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _as_args(config: Any) -> Namespace:
-    """Refuse what cannot run here, and return the rest under its arguments' names."""
-    args = _Arguments(**vars(config))
-    args.no_persist_layer_norm = not getattr(config, "persist_layer_norm", False)
-    args.te_rng_tracker = getattr(config, "use_te_rng_tracker", False)
+def _check(config: Any, *flags: str) -> None:
+    """Ask the rulebook about the config's fields, together with these of our settings."""
+    fields = {name: x for name, x in vars(config).items() if name in config.__dataclass_fields__}
     try:
-        nvidia_flags.refuse_unavailable(args)
+        site.check(fields | {name: getattr(settings.get(), name) for name in flags}, topics=_TOPICS)
     except ConfigError as error:
-        raise ConfigError(f"this {type(config).__name__} {error}") from None
-    return args
+        raise ConfigError(f"this {type(config).__name__} cannot run here: {error}") from None
 
 
 def adapt(config: Any) -> None:
-    changes = nvidia_flags.choose_kernels(_as_args(config))
+    _check(config, "zero_stage", "dist_train", "tp_2d", "use_nd_matmul")
+    args = _Arguments(**vars(config))
+    args.no_persist_layer_norm = not getattr(config, "persist_layer_norm", False)
+    args.te_rng_tracker = getattr(config, "use_te_rng_tracker", False)
+    changes = nvidia_flags.choose_kernels(args)
     changes.pop("moe_grouped_gemm", None)  # it also decides what the experts' weights are called
     if changes.pop("no_persist_layer_norm", False):
         changes["persist_layer_norm"] = False
@@ -109,7 +114,7 @@ def patches(flags: Flags) -> PatchSet:
 
     @patch_set.wrap(
         "megatron.core.transformer.transformer_config.TransformerConfig.__post_init__",
-        reason="Turns away from NVIDIA's kernels, and refuses what only they can do.",
+        reason="Turns away from NVIDIA's kernels, and refuses a config that breaks a rule.",
     )
     def adapt_new(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
         adapt(self)
@@ -126,12 +131,12 @@ def patches(flags: Flags) -> PatchSet:
     @patch_set.wrap(
         "megatron.core.optimizer.get_megatron_optimizer",
         "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.__init__",
-        reason="Refuses the options that need NVIDIA's hardware or libraries.",
+        reason="Refuses an optimizer's or DDP's config that breaks a rule.",
     )
-    def refuse_unavailable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_configs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if dataclasses.is_dataclass(value) and not hasattr(value, "num_layers"):
-                _as_args(value)
+                _check(value)
         return original(*args, **kwargs)
 
     return patch_set

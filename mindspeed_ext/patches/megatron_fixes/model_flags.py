@@ -16,25 +16,11 @@ from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _UTILS = "megatron.training.argument_utils"
-_ACTIVATIONS = ("swiglu", "squared_relu", "quick_geglu", "openai_gelu")
 #: Arguments of GPTModel that entry scripts leave out, and the flags that they stand for.
 _ROPE_FLAGS = {
     "rope_scaling_factor": "rope_scaling_factor",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
 }
-
-
-def refuse_contradictions(args: Namespace) -> None:
-    """Of these flags, Megatron would follow one and drop the other."""
-    chosen = ["--" + name.replace("_", "-") for name in _ACTIVATIONS if getattr(args, name, False)]
-    if len(chosen) > 1:
-        raise ConfigError(f"{' and '.join(chosen)} each choose the activation; give only one")
-    groups = args.num_query_groups
-    if not args.group_query_attention and groups not in (None, 1, args.num_attention_heads):
-        raise ConfigError(
-            f"--num-query-groups {groups} needs --group-query-attention; "
-            "without it, every head has its own keys"
-        )
 
 
 def drop_single_virtual_stage(args: Namespace) -> None:

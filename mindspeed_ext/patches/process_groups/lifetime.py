@@ -9,11 +9,13 @@ from typing import Any
 from mindspeed_ext import device, settings
 from mindspeed_ext.hccl import keys
 from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.patches import site
 from mindspeed_ext.patches.hccl import options
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups import flags, summary
 from mindspeed_ext.process_groups.layout import WORLD
+from mindspeed_ext.rules import book
 from mindspeed_ext.utils.attrs import holding
 from mindspeed_ext.utils.log import say, say_once
 
@@ -58,6 +60,7 @@ def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
     if state.subworld:
         ours["rank_offset"] = state.subworld.first_rank
     layout = state.layout_for(arguments | ours, world_size)
+    site.check(vars(args) | arguments, layout, [book.LAYOUT])
     config = Config.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():
         config = config.with_options(name, {"is_high_priority_stream": True})

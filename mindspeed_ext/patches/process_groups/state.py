@@ -11,7 +11,6 @@ from mindspeed_ext.patches import changes, release
 from mindspeed_ext.process_groups import flags, schemes
 from mindspeed_ext.process_groups.groups import GroupInfo
 from mindspeed_ext.process_groups.layout import Layout
-from mindspeed_ext.utils.flags import flag
 
 MODULE = "megatron.core.parallel_state"
 #: Our flags that need a Layout.
@@ -67,10 +66,7 @@ def require_layout(caller: str) -> tuple[Setup, Layout]:
 
 def layout_for(values: dict[str, Any], world_size: int) -> Layout | None:
     """The layout of this release's flags, or of its initializer's arguments."""
-    if axes := flags.other_axes(values):
-        for name in LAYOUT_FLAGS:
-            if values.get(name) not in (None, schemes.DEFAULTS.get(name, False)):
-                raise ConfigError(f"{flag(name)} does not support {axes[0]}.")
+    if flags.other_axes(values):
         return None
     if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):
         values = {**values, "expert_num_distributed_optimizer_instances": 1}

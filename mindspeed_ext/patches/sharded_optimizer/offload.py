@@ -4,11 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from mindspeed_ext.device.packages import usable
-from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import PatchSet
 from mindspeed_ext.sharded_optimizer.cpu_adam import CpuAdamW
 
 PATCHES = PatchSet()
@@ -19,18 +16,6 @@ _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
 def is_ours() -> bool:
     """With a fused Adam from NVIDIA's libraries, Megatron's own offloading serves."""
     return not (usable("transformer_engine") or usable("apex"))
-
-
-def check(values: Any) -> None:
-    """`values` is Megatron's arguments, or its `OptimizerConfig`."""
-    if not values.use_distributed_optimizer:
-        raise ConfigError("--optimizer-cpu-offload needs --use-distributed-optimizer")
-    if values.optimizer != "adam":
-        raise ConfigError(f"--optimizer-cpu-offload needs --optimizer adam, not {values.optimizer}")
-    for name in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
-        if getattr(values, name) not in ("fp32", torch.float32):
-            flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"--optimizer-cpu-offload keeps fp32 state; leave out {flag}")
 
 
 if is_ours():  # `when` cannot switch a class
@@ -50,17 +35,6 @@ def complete_config(original: Callable[..., None], *args: Any, **kwargs: Any) ->
         kwargs["use_precision_aware_optimizer"] = True
         kwargs.setdefault("optimizer_offload_fraction", 1.0)  # as on the command line
     original(*args, **kwargs)
-
-
-@PATCHES.wrap(
-    "megatron.core.optimizer._get_megatron_optimizer_based_on_param_groups",
-    reason="Refuses the settings that offloading would ignore.",
-)
-def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    config = bind(original, args, kwargs).arguments["config"]
-    if config.optimizer_cpu_offload:
-        check(config)
-    return original(*args, **kwargs)
 
 
 @PATCHES.wrap(

@@ -8,9 +8,11 @@ import torch
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import changes
+from mindspeed_ext.patches import changes, site
+from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patches.sharded_optimizer import gathering, zero_flags
 from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.rules import book
 
 #: For stage 2.
 PATCHES = PatchSet()
@@ -54,15 +56,13 @@ def refuse_unsharded(original: Call, *args: Any, **kwargs: Any) -> None:
     reason="Sets FSDP up for stage 2, on this device.",
 )
 def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
-    from megatron.core import parallel_state
     from megatron.core.transformer import TransformerLayer
 
     call = bind(original, args, kwargs)
     given = call.arguments
     config, ddp_config, module = given["config"], given["ddp_config"], given["module"]
     _configure(ddp_config)
-    zero_flags.check_stage_2(vars(config) | vars(ddp_config))
-    zero_flags.check_replicas(parallel_state.get_data_parallel_world_size(True))
+    site.check(vars(config) | vars(ddp_config) | {"zero_stage": 2}, state.layout(), [book.STAGE_2])
     for holder in (config, *module.modules()):
         if getattr(holder, "gradient_accumulation_fusion", False):
             holder.gradient_accumulation_fusion = False  # under FSDP it needs Transformer Engine
@@ -142,7 +142,7 @@ def adam_on_shards(original: Call, *args: Any, **kwargs: Any) -> None:
 )
 def checked(original: Call, *args: Any, **kwargs: Any) -> Any:
     config = bind(original, args, kwargs).arguments["config"]
-    zero_flags.check_stage_2(vars(config))
+    site.check(vars(config) | {"zero_stage": 2}, topics=[book.STAGE_2])
     if not config.use_distributed_optimizer:
         raise ConfigError("--zero-stage 2 needs use_distributed_optimizer=True in OptimizerConfig")
     return original(*args, **kwargs)

@@ -8,11 +8,12 @@ from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patches import changes
+from mindspeed_ext.patches import changes, site
 from mindspeed_ext.patches.process_groups import extra, state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.process_groups.schemes import TensorScheme
+from mindspeed_ext.rules import book
 from mindspeed_ext.tensor_parallel_2d import checks
 from mindspeed_ext.utils.attrs import swapped
 
@@ -60,9 +61,9 @@ def build_block(original: Call, block: Any, *args: Any, **kwargs: Any) -> None:
 
     if not _is_either():
         raise ConfigError("set --tp-2d or --use-nd-matmul before initialize_model_parallel.")
-    setting = vars(bind(original, (block, *args), kwargs).arguments["config"]).get
-    checks.check_settings(_layout(), setting)
-    checks.check_widths(_layout(), setting)
+    fields = vars(bind(original, (block, *args), kwargs).arguments["config"])
+    site.check(fields | {"tp_2d": _is_2d(), "use_nd_matmul": _is_nd()}, topics=[book.TP_2D])
+    checks.check_widths(_layout(), fields.get)
     original(block, *args, **kwargs)
     if _is_2d():
         convert.to_2d(block, _layout())

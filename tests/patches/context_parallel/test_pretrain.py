@@ -103,7 +103,7 @@ def test_with_dropout_recomputing_and_resuming_change_no_bit(tmp_path, corpus):
     ("flags", "message"),
     [
         ("--seq-length 30", r"--seq-length 30 is not divisible by .* = 4 \(30 = 7 x 4 \+ 2\)"),
-        ("--attention-backend unfused", "--attention-backend unfused asks for stock attention"),
+        ("--attention-backend unfused", "--attention-backend unfused: it needs unfused attention"),
     ],
 )
 def test_refused_before_training(tmp_path, corpus, flags, message):

@@ -3,7 +3,7 @@ from enum import Enum
 
 import pytest
 
-from mindspeed_ext.errors import ConfigError
+from mindspeed_ext import rules
 from mindspeed_ext.features.fused_ops import (
     FewerSyncs,
     FlashAttention,
@@ -34,10 +34,12 @@ def test_flash_flag_is_added_once(megatron_has_it):
 def test_a_flag_with_nothing_to_do_is_refused(feature, name, right, wrong):
     parser = ArgumentParser()
     feature.register_args(parser)
-    feature.validate_args(parser.parse_args([], Namespace(**{name: wrong})))
-    feature.validate_args(parser.parse_args([feature.flag], Namespace(**{name: right})))
-    with pytest.raises(ConfigError, match=f"{feature.flag} needs"):
-        feature.validate_args(parser.parse_args([feature.flag], Namespace(**{name: wrong})))
+
+    def broken(words, value):
+        return rules.broken(vars(parser.parse_args(words, Namespace(**{name: value}))))
+
+    assert broken([], wrong) == broken([feature.flag], right) == []
+    assert f"{feature.flag} needs" in broken([feature.flag], wrong)[0]
 
 
 @pytest.mark.parametrize(

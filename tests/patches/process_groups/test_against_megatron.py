@@ -101,7 +101,7 @@ def other_axis():
 
     assert made(parallel_state.initialize_model_parallel) == made(worlds.stock_initializer())
     flag = mindspeed_ext.settings.override(expert_parallel_order="ep-tp-dp-pp")
-    with flag, pytest.raises(ConfigError, match="--expert-parallel-order does not support"):
+    with flag, pytest.raises(ConfigError, match=r"--expert-parallel-order .* does not support"):
         made(parallel_state.initialize_model_parallel)
     return True
 

@@ -153,16 +153,18 @@ def refusals():
                 {"layout": {"pipeline_model_parallel_size": 2}},
             ),
             ("-instances 2", start, {"ddp": {"num_distributed_optimizer_instances": 2}}),
-            ("with --optimizer-cpu-offload", start, {"optimizer": runs.OFFLOAD}),
-            ("with --optimizer sgd", start, {"update": {"optimizer": "sgd"}}),
-            ("with --dist-train", start, {"flags": ZERO | {"dist_train": True}}),
+            ("support --optimizer-cpu-offload", start, {"optimizer": runs.OFFLOAD}),
+            ("support --optimizer sgd", start, {"update": {"optimizer": "sgd"}}),
+            ("support --dist-train", start, {"flags": ZERO | {"dist_train": True}}),
         ]
         if not release.at_least("0.21"):
-            cases.append(("with EP, or", start, {"model": MOE, "layout": EP}))
+            cases.append(
+                ("--expert-model-parallel-size 2 before", start, {"model": MOE, "layout": EP})
+            )
         if not release.at_least("0.19"):
-            cases.append(("TP before megatron-core 0.19", start, {"layout": TP}))
+            cases.append(("size 2 before megatron-core 0.19", start, {"layout": TP}))
     else:
-        cases.append(("needs megatron-core 0.16 or later", start, {}))
+        cases.append(("cannot run before megatron-core 0.16", start, {}))
     for message, attempt, arguments in cases:
         with pytest.raises(ConfigError, match=message):
             attempt(**arguments)

@@ -123,7 +123,7 @@ def _dropout():
 def _refusals():
     for each, words in (
         (two_d(2, 2, layout={"sequence_parallel": True}), "does not support --sequence-parallel"),
-        (two_d(2, 2, model={"num_moe_experts": 2}), "does not support --num-moe-experts"),
+        (two_d(2, 2, model={"num_moe_experts": 2}), "does not support num_moe_experts"),
         (two_d(4, 1, model={"num_query_groups": 2}), "--num-query-groups 2 .* by --tp-x 4"),
         (two_d(1, 4, model={"num_query_groups": 1, "kv_channels": 3}), "values 6 .* by TP 4"),
     ):
