@@ -31,7 +31,7 @@ class Compatibility(Feature):
             type=int,
             choices=LEVELS,
             default=2,
-            help="0: compatibility only. 1: also the fused operators. 2 (default): everything.",
+            help="1 turns on the fused operators; 2 also allows --dist-train. The rest works at 0.",
         )
 
     def prepare_args(self, args: Namespace) -> None:

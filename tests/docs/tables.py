@@ -57,15 +57,16 @@ def patches_page(on_cpu, on_npu):
     sections = [
         f"## {feature}\n\n"
         + _table(
-            ["Why", "Releases", "Device", "Targets"],
-            [(*key, ", ".join(targets)) for key, targets in rows.items()],
+            ["Targets", "Why", "Releases", "Device"],
+            [(", ".join(targets), *key) for key, targets in rows.items()],
         )
         for feature, rows in features.items()
     ]
     about = (
-        "What each feature patches on a CPU and on an NPU, with torch 2.13. A patch does nothing "
-        "while its\nfeature is off. [`mindspeed-ext doctor`](doctor.md) shows the patches' states "
-        f"in your installation.\n{NOTE}"
+        "These are the patches on a CPU and on an NPU, with torch 2.13. Those of an optional "
+        "feature wait\nfor its flag or level. The others, such as the corrections to Megatron, "
+        "act in every job.\n[`mindspeed-ext doctor`](troubleshooting.md#check-the-installation) "
+        f"shows their states in your installation.\n{NOTE}"
     )
     return "\n\n".join(["# Patches", about, *sections]) + "\n"
 

@@ -43,6 +43,14 @@ def test_the_readme_lists_every_page():
     assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
 
 
+def test_the_written_pages_stay_short():
+    """Words and numbers count; tables' rules and bars do not."""
+    generated = {"flags.md", "patches.md", "compatibility.md"}
+    written = " ".join(text for path, text in PAGES.items() if path.name not in generated)
+    words = [word for word in written.replace("|", " ").split() if re.search(r"[^\W_]", word)]
+    assert len(words) <= 16_000
+
+
 def test_commands_name_files_and_targets_that_exist():
     makefile = (ROOT / "Makefile").read_text()
     for page, words, _ in COMMANDS:
