@@ -42,10 +42,11 @@ DEVICES.refuse(
     "its kernels are NVIDIA's; use alltoall or allgather",
     when="device!=cuda",
 )
+_KERNELS = "it runs that package's kernels"
 DEVICES.refuse(
-    "batch_invariant_mode moe_paged_stash", "it runs triton kernels", when="lacks=triton"
+    "batch_invariant_mode moe_paged_stash", _KERNELS, "lacks=triton", "{} needs triton on CUDA"
 )
-DEVICES.refuse("moe_enable_deepep", "it runs the package deep_ep", when="lacks=deep_ep")
+DEVICES.refuse("moe_enable_deepep", _KERNELS, "lacks=deep_ep", "{} needs deep_ep on CUDA")
 DEVICES.refuse(
     "moe_router_dtype=fp64", "an NPU would compute in fp32", "device=npu", "{} is refused"
 )
@@ -350,6 +351,7 @@ for _switch, _details in {
 }.items():
     OFF.refuse(_details, "it would have no effect", f"not {_switch}", "{} needs " + flag(_switch))
 
+#: Every topic above, in order.
 TOPICS = tuple(topic for topic in list(globals().values()) if isinstance(topic, Topic))
 
 #: On top of MindSpeed, which has its own rules for its flags, only these and LAYOUT hold.

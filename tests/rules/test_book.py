@@ -47,6 +47,7 @@ def test_conditions(text, holds, fails):
         ({"recompute_modules": ["mlp", "moe_act"]}, NPU, CUDA, "--recompute-modules moe_act"),
         ({"cuda_graph_impl": "local"}, NPU, CUDA, "--cuda-graph-impl local needs CUDA"),
         ({"use_megatron_fsdp": True}, NPU, CUDA, "--zero-stage 2 takes its place"),
+        ({"moe_paged_stash": True}, CUDA._replace(lacks=NO_NVIDIA), CUDA, "needs triton"),
         ({"moe_router_dtype": "fp64"}, NPU, NPU._replace(device="cpu"), "compute in fp32"),
         ({"async_save": True}, NPU, on("0.19.0"), "nvidia-resiliency-ext"),
         (TE | {"reset_attention_mask": True}, CUDA, NPU, "pass --transformer-impl local"),
