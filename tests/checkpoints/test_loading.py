@@ -105,6 +105,13 @@ def test_a_folder_without_a_checkpoint_or_that_cannot_be_written_stops_the_job(r
     refused("--save hub/config.json/run", "--save: cannot write to hub/config.json/run", 2)
 
 
+@slow
+@pytest.mark.skipif(not release.at_least("0.16"), reason="this release raises at once")
+def test_a_nan_without_a_folder_to_save_to_is_named(tmp_path, corpus):
+    with pytest.raises(RankError, match="NaN or Inf result"):
+        train(tmp_path, corpus, "--num-layers 1 --lr 1e30 --clip-grad 0")
+
+
 def _hide_from_rank_1(target):
     def elsewhere(original, *args, **kwargs):
         if os.environ["RANK"] == "1":

@@ -58,6 +58,11 @@ class Save:
 )
 def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     save = Save(bind(original, args, kwargs).arguments)
+    if not (save.given.get("save") or policy().save or save.given["non_persistent_ckpt"]):
+        raise ConfigError(
+            "Megatron wants to save, as it does before it stops on a NaN or Inf result (see the "
+            "log above), and no --save is given."
+        )
     with high_availability.guarding_save(save.iteration), _in_drafts(save), _expecting_own_files():
         for given in _each_sub_model(save):
             if save.folder and is_wanted("save_rng"):
