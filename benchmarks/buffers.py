@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from mindspeed_ext.hccl.buffers import MB, default_mb
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.plan import plan_args, plan_model
 from mindspeed_ext.process_groups.layout import Layout
 
@@ -43,7 +43,7 @@ class Memory(NamedTuple):
     ours: int
 
 
-def mindspeed_mb(layout: Layout, job: Job) -> dict[str, int]:
+def mindspeed_mb(layout: Layout, job: JobShape) -> dict[str, int]:
     """Its adaptive sizes with ring attention. Other groups keep HCCL's default, the expert groups
     among them: it sizes those under names that Megatron never asks for.
     """
@@ -66,7 +66,7 @@ def compare(flags: str) -> Memory:
     args, passed_over = plan_args.parse(f"{_SHARED} {flags}".split())
     plan = plan_model.build(args, passed_over)
     rows = [row for row in plan.rows if row.memory_mb and row.name not in SILENT]
-    theirs = mindspeed_mb(plan.layout, Job.from_args(args))
+    theirs = mindspeed_mb(plan.layout, JobShape.from_args(args))
     return Memory(
         default=2 * default_mb() * len(rows),
         mindspeed=2 * sum(theirs.get(row.name, default_mb()) for row in rows),

@@ -24,12 +24,12 @@ def main(argv: list[str]) -> int:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     text = corpus.read(args.text)
-    here, ranks = device.current().name, two_ranks_if_possible()
+    device_name, ranks = device.current().name, two_ranks_if_possible()
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(
         f"Training a GPT with {job.EXPERTS} experts on {len(text):,} bytes of "
         f"{args.text or 'the Python language reference'}\n"
-        f"device {here}, {ranks} ranks, EP={ranks}, megatron-core {release.version()}"
+        f"device {device_name}, {ranks} ranks, EP={ranks}, megatron-core {release.version()}"
     )
     train = megatron_loop.train
     if not (release.has(changes.MODEL_CONFIGS) and release.has_training()):

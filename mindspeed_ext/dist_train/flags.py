@@ -29,10 +29,10 @@ def add_mm_model(parser: ArgumentParser) -> bool:
 
 def read(args: Namespace) -> Config | None:
     """The config that the flags name, or None without `--dist-train`."""
-    flag = vars(args).get
-    if not flag("dist_train"):
+    arg = vars(args).get
+    if not arg("dist_train"):
         return None
-    path = flag("dist_train_config") or flag("mm_model")
+    path = arg("dist_train_config") or arg("mm_model")
     if not path:
         raise ConfigError("--dist-train needs --dist-train-config FILE or --mm-model FILE.")
     from mindspeed_ext.dist_train import config_file  # imports PyYAML and pydantic

@@ -46,10 +46,10 @@ def ordered(batches: Batches, given: Sequence[Any], whole: Collection[str]) -> l
 def _by_name(config: Config, given: Sequence[Any]) -> dict[str, list[float]]:
     rows = [row if isinstance(row, Mapping) else {config.models[0].name: row} for row in given]
     names = sorted({name for row in rows for name in row}, key=str)
-    return {name: [_checked(row.get(name, 0)) for row in rows] for name in names}
+    return {name: [_as_cost(row.get(name, 0)) for row in rows] for name in names}
 
 
-def _checked(cost: Any) -> float:
+def _as_cost(cost: Any) -> float:
     try:
         if not isinstance(cost, str | bytes) and 0 <= float(cost) < inf:
             return float(cost)

@@ -15,9 +15,9 @@ class _InTwoBlocks(torch.autograd.Function):
     def forward(ctx: Any, options: dict[str, Any], query: Tensor, *kv: Tensor) -> Tensor:
         ctx.halves = [(query, *(x[n::2] for x in kv)) for n in (0, 1)]
         blocks = [ops.attention_block(*half, **options) for half in ctx.halves]
-        outs, logs, ctx.gradients = zip(*blocks, strict=True)
-        lse = torch.logaddexp(*logs)
-        out = outs[0] * (logs[0] - lse).exp() + outs[1] * (logs[1] - lse).exp()
+        outs, lses, ctx.gradients = zip(*blocks, strict=True)
+        lse = torch.logaddexp(*lses)
+        out = outs[0] * (lses[0] - lse).exp() + outs[1] * (lses[1] - lse).exp()
         ctx.merged = out.to(query.dtype), lse
         return out
 

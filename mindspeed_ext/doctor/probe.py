@@ -29,13 +29,9 @@ def run(self_test: bool, **variables: str) -> Report:
     """The findings by section. If a process dies, its last output is one more section."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        command = [
-            sys.executable,
-            "-m",
-            __name__,
-            str(path),
-            *(["--self-test"] if self_test else []),
-        ]
+        command = [sys.executable, "-m", __name__, str(path)]
+        if self_test:
+            command.append("--self-test")
         env = os.environ | variables
         done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
         saved = json.loads(path.read_text()) if path.exists() else {"Device": []}

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.hccl import flags
-from mindspeed_ext.hccl.config import Config
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.config import HcclConfig
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.patches.hccl import options
 
 
@@ -18,7 +18,7 @@ class HcclOptions(Feature):
         flags.add_option_flags(parser)
 
     def validate_args(self, args: Namespace) -> None:
-        Config.from_args(args)
+        HcclConfig.from_args(args)
 
 
 class HcclBuffers(Feature):
@@ -30,4 +30,4 @@ class HcclBuffers(Feature):
 
     def validate_args(self, args: Namespace) -> None:
         if args.hccl_group_buffer_adaptive:
-            Job.from_args(args).check_shape()
+            JobShape.from_args(args).check_shape()

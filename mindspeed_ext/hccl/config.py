@@ -7,7 +7,7 @@ from math import isfinite
 
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import buffers, flags, keys
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.hccl.names import DEFAULT, INHERITS, LONE_GROUPS
 from mindspeed_ext.hccl.traffic import Traffic
 from mindspeed_ext.process_groups.layout import Layout
@@ -17,46 +17,46 @@ _FACTOR = "--hccl-ep-group-buffer-adaptive-factor"
 
 
 @dataclass(frozen=True)
-class Config:
+class HcclConfig:
     """What the user asked for, checked. `sized_for` adds the adaptive sizes."""
 
     files: ByGroup
     flags: ByGroup
-    job: Job
+    job: JobShape
     adaptive: bool
     imbalance: float
     empty_files: list[str]
     sizes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def from_args(cls, args: Namespace, nccl_path: str | None = None) -> "Config":
+    def from_args(cls, args: Namespace, nccl_path: str | None = None) -> "HcclConfig":
         """`nccl_path` stands in for `--nccl-communicator-config-path`."""
-        flag = vars(args).get
-        paths = (nccl_path or flag("nccl_communicator_config_path"), flag("hccl_config"))
-        imbalance = flag("hccl_ep_group_buffer_adaptive_factor") or -1.0
+        arg = vars(args).get
+        paths = (nccl_path or arg("nccl_communicator_config_path"), arg("hccl_config"))
+        imbalance = arg("hccl_ep_group_buffer_adaptive_factor") or -1.0
         if not (isinstance(imbalance, int | float) and isfinite(imbalance)):
             raise ConfigError(f"{_FACTOR} must be a finite number, not {imbalance!r}.")
         files = {str(path): _read(path) for path in paths if path is not None}
         return cls(
             files=_merge(*files.values()),
             flags=_merge(
-                flags.parse_list("--hccl-group-buffer", flag("hccl_group_buffer"), keys.BUFFER),
-                flags.parse_list("--hccl-op-mode", flag("hccl_op_mode"), keys.OP_MODE),
+                flags.parse_list("--hccl-group-buffer", arg("hccl_group_buffer"), keys.BUFFER),
+                flags.parse_list("--hccl-op-mode", arg("hccl_op_mode"), keys.OP_MODE),
             ),
-            job=Job.from_args(args),
-            adaptive=bool(flag("hccl_group_buffer_adaptive")),
+            job=JobShape.from_args(args),
+            adaptive=bool(arg("hccl_group_buffer_adaptive")),
             imbalance=imbalance,
             empty_files=[path for path, groups in files.items() if not any(groups.values())],
         )
 
-    def sized_for(self, layout: Layout) -> "Config":
+    def sized_for(self, layout: Layout) -> "HcclConfig":
         if not self.adaptive:
             return self
         self.job.check_shape()
         sizes = buffers.adaptive_mb(Traffic(layout, self.job, self.imbalance))
         return replace(self, sizes=sizes | dict.fromkeys(LONE_GROUPS, 1))
 
-    def with_options(self, group: str, options: dict[str, object]) -> "Config":
+    def with_options(self, group: str, options: dict[str, object]) -> "HcclConfig":
         """Add options that a program passed for `group`. They count as flags."""
         named = {keys.key_name(key): str(value) for key, value in options.items()}
         checked = {key: keys.read_value(key, text) for key, text in named.items()}

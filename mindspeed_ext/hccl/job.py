@@ -11,7 +11,7 @@ from mindspeed_ext.utils.flags import flag
 
 
 @dataclass(frozen=True)
-class Job:
+class JobShape:
     """Megatron's settings, under their names and with their defaults. 0 stands for "not given".
 
     `mindspeed-ext plan` takes a flag for each field.
@@ -58,7 +58,7 @@ class Job:
     load: str = ""
 
     @classmethod
-    def from_args(cls, args: Namespace) -> "Job":
+    def from_args(cls, args: Namespace) -> "JobShape":
         given = {field.name: getattr(args, field.name, None) for field in fields(cls)}
         return cls(**{name: value for name, value in given.items() if value is not None})
 

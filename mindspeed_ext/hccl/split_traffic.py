@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from math import ceil, lcm
 
 from mindspeed_ext.context_parallel.flags import GATHER, HYBRID, RING, ULYSSES
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.process_groups.layout import Layout
 
 _OVERLAP_GROUPS = {"nd1_dim1": "ag_x_sd_rcv_overlap", "nd1_dim2": "ag_y_sd_rcv_overlap"}
 Messages = Iterator[tuple[str, float]]
 
 
-def largest_messages(layout: Layout, job: Job, tokens: int) -> dict[str, float]:
+def largest_messages(layout: Layout, job: JobShape, tokens: int) -> dict[str, float]:
     """Bytes by group name, with `tokens` in a microbatch on one CP rank."""
     largest: dict[str, float] = {}
     for name, size in (*_attention(layout, job, tokens), *_matmuls(layout, job, tokens)):
@@ -19,7 +19,7 @@ def largest_messages(layout: Layout, job: Job, tokens: int) -> dict[str, float]:
     return largest
 
 
-def _attention(layout: Layout, job: Job, tokens: int) -> Messages:
+def _attention(layout: Layout, job: JobShape, tokens: int) -> Messages:
     size, parts = layout.attention_cp, layout.tp // layout.tensor.y
     whole, overlap = ("tp_y_cp", "tp_y_cp_overlap") if layout.tensor.xy else ("cp", "cp2")
     by_layer = {HYBRID} if len(layout.cp_levels) == 2 else set()  # a config alone may ask for it
@@ -38,7 +38,7 @@ def _attention(layout: Layout, job: Job, tokens: int) -> Messages:
         }[kind].items()
 
 
-def _key_width(job: Job, parts: int, degree: int) -> float:
+def _key_width(job: JobShape, parts: int, degree: int) -> float:
     """On one of `parts` ranks. Heads are repeated until `degree` ranks can share them."""
     if not job.num_attention_heads:
         return job.key_width / parts
@@ -46,7 +46,7 @@ def _key_width(job: Job, parts: int, degree: int) -> float:
     return lcm(ceil(job.key_width / head / parts), degree) * head
 
 
-def _matmuls(layout: Layout, job: Job, tokens: int) -> Messages:
+def _matmuls(layout: Layout, job: JobShape, tokens: int) -> Messages:
     first, second = ("nd1_dim1", "nd1_dim2"), ("nd2_dim1", "nd2_dim2")
     #: Each weight's inputs and outputs, and the groups among which its outputs and inputs are cut.
     weights = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil, inf
 
 from mindspeed_ext.hccl import split_traffic
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.process_groups.layout import WORLD, Layout
 from mindspeed_ext.utils import parameters
 
@@ -16,7 +16,7 @@ _CHECKPOINT_BYTES_PER_TENSOR = 1536  # pickled metadata of a weight and its opti
 _TENSORS_PER_LAYER, _TENSORS_PER_EXPERT = 12, 4
 
 
-def communicating_groups(layout: Layout, job: Job) -> set[str]:
+def communicating_groups(layout: Layout, job: JobShape) -> set[str]:
     """The groups of two or more ranks that Megatron's training loop uses, on some release.
 
     HCCL gives a group its buffer at the first collective, so the others take no memory.
@@ -51,7 +51,7 @@ class Traffic:
     """
 
     layout: Layout
-    job: Job
+    job: JobShape
     imbalance: float
 
     def largest_messages(self) -> dict[str, float]:

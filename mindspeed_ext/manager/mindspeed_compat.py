@@ -108,7 +108,7 @@ class MindSpeedRunner(FeatureRunner):
     def _patches(self) -> PatchSet:
         patch_set = PatchSet()
 
-        @patch_set.replace(mindspeed.REPATCH, reason="It would overwrite our patches.")
+        @patch_set.replace(mindspeed.REPATCH, reason="MindSpeed would overwrite our patches.")
         def repatch(args: Mapping[str, Any]) -> None:
             self.repatch(dict(args.items()))
 

@@ -11,7 +11,7 @@ from mindspeed_ext.dist_train import flags as dist_train_flags
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.expert_groups import flags as expert_flags
 from mindspeed_ext.hccl import flags as hccl_flags
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.high_availability import flags as replicas
 from mindspeed_ext.plan import plan_auto
 from mindspeed_ext.process_groups import flags as layout_flags
@@ -19,7 +19,7 @@ from mindspeed_ext.tensor_parallel_2d import flags as tp_2d_flags
 from mindspeed_ext.utils.flags import flag
 
 MAX_WORLD_SIZE = 262_144
-#: Megatron's flags that `plan` reads, besides those of the rulebook and of `Job`.
+#: Megatron's flags that `plan` reads, besides those of the rulebook and of `JobShape`.
 _MEGATRONS = (
     *(*layout_flags.SIZES, *layout_flags.OTHER_AXES, *layout_flags.WEIGHT_SHARDS),
     *("hierarchical_context_parallel_sizes", "cp_comm_type", "use_tp_pp_dp_mapping"),
@@ -92,6 +92,6 @@ def _parser() -> ArgumentParser:
         add(f"--use-fused-{name}", action="store_true")
     add("--dist-ckpt-optim-dp-reshardable", action="store_true")
     add("--encoder-seq-length", dest="seq_length", type=int, metavar="X")
-    names = {*_MEGATRONS, *rules.names(), *(field.name for field in fields(Job))}
+    names = {*_MEGATRONS, *rules.names(), *(field.name for field in fields(JobShape))}
     megatron_flags.add_flags(parser, names & megatron_flags.TYPES.keys())
     return parser

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_ext.hccl import buffers, keys
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.hccl.names import INHERITS, LONE_GROUPS
 from mindspeed_ext.hccl.traffic import communicating_groups
 from mindspeed_ext.process_groups import flags, summary
@@ -88,7 +88,7 @@ def build(
     """A sub-model brings its own layout and options."""
     layout = layout or flags.layout_from(vars(args), args.world_size)
     flags.check_job(layout, args)
-    config = Config.from_args(args).sized_for(layout)
+    config = HcclConfig.from_args(args).sized_for(layout)
     for name, own in (own_options or {}).items():
         config = config.with_options(name, own)
     options = {name: config.hccl(name) for name in layout.families}
@@ -109,7 +109,7 @@ def build(
     return Plan(layout, args.devices_per_node, rows, notes)
 
 
-def _notes(layout: Layout, config: Config) -> list[str]:
+def _notes(layout: Layout, config: HcclConfig) -> list[str]:
     notes = flags.notes(layout) + config.notes({*layout.families, *LONE_GROUPS, *INHERITS}, "npu")
     if config.job.num_experts and not config.job.moe_token_dispatcher_type:
         notes.append(

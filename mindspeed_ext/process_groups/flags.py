@@ -62,13 +62,13 @@ def check_job(layout: Layout, args: Namespace, own: bool = True) -> None:
 
     own: whether `args` describes the model on `layout`, and not another sub-model.
     """
-    flag = vars(args).get
+    arg = vars(args).get
     if own:
         _check_shapes(layout, args)
-    if heads := flag("num_attention_heads"):
+    if heads := arg("num_attention_heads"):
         require_divisible("--num-attention-heads", heads, {"TP": layout.tp})
         _check_ulysses(layout, heads)
-    if experts := flag("num_experts"):
+    if experts := arg("num_experts"):
         require_divisible("--num-experts", experts, {"EP": layout.ep})
 
 
@@ -80,9 +80,9 @@ def _check_ulysses(layout: Layout, heads: int) -> None:
 
 
 def _check_shapes(layout: Layout, args: Namespace) -> None:
-    flag = vars(args).get
-    checks.check_widths(layout, flag)
-    if length := flag("seq_length"):
+    arg = vars(args).get
+    checks.check_widths(layout, arg)
+    if length := arg("seq_length"):
         checks.check_rows(layout, "--seq-length", length)
         checks.check_chunks(layout, "--seq-length", length)
 

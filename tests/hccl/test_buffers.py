@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from benchmarks import buffers as reference
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl import buffers
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.hccl.traffic import Traffic, communicating_groups
 from mindspeed_ext.process_groups.flags import layout_from
 from mindspeed_ext.process_groups.layout import Layout
 from tests.process_groups.layouts import layouts
 
-DENSE = Job(
+DENSE = JobShape(
     seq_length=8192,
     micro_batch_size=1,
     hidden_size=4096,
@@ -69,7 +69,7 @@ def test_context_parallel_groups_by_arithmetic(kind, size):
     assert sizes(layout_from(values, 16), job)["cp"] == size
 
 
-@given(layouts(), st.sampled_from([DENSE, replace(MOE, num_experts=288), Job(16, 1, 8)]))
+@given(layouts(), st.sampled_from([DENSE, replace(MOE, num_experts=288), JobShape(16, 1, 8)]))
 def test_every_group_gets_a_size_no_larger_than_hccls_default(layout, job):
     found = sizes(layout, job)
     assert found.keys() == layout.families.keys()

@@ -4,14 +4,14 @@ from pathlib import Path
 import pytest
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.process_groups.layout import Layout
 
 MODEL = {"seq_length": 8192, "micro_batch_size": 1, "hidden_size": 4096, "bf16": True}
 
 
 def config(**flags):
-    return Config.from_args(Namespace(**flags))
+    return HcclConfig.from_args(Namespace(**flags))
 
 
 def test_flags_win_over_files_and_named_groups_over_adaptive_sizes(tmp_path):

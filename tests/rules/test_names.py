@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from mindspeed_ext import megatron_flags, rules
-from mindspeed_ext.hccl.job import Job
+from mindspeed_ext.hccl.job import JobShape
 from mindspeed_ext.megatron_flags import CHOICES, DEFAULTS, TYPES, spelling
 from mindspeed_ext.patches import release
 from mindspeed_ext.plan import plan_args
@@ -127,7 +127,7 @@ def test_names_without_a_flag_are_fields_or_parameters():
 def test_plan_reads_every_argument_that_a_rule_names():
     args, _ = plan_args.parse(["--world-size", "1"])
     assert rules.names() - FACTS - WITHOUT_FLAG - set(vars(args)) == set()
-    assert {field.name: field.type for field in fields(Job)}.items() <= TYPES.items()
+    assert {field.name: field.type for field in fields(JobShape)}.items() <= TYPES.items()
 
 
 def test_the_rules_for_mindspeed_name_its_flags():

@@ -64,7 +64,7 @@ def device_properties(original: Call, device: Any = None, *args: Any, **kwargs: 
     return _Properties(lambda: original(device, *args, **kwargs))
 
 
-@PATCHES.replace("torch.cuda.device_memory_used", reason="It would ask NVIDIA's driver.")
+@PATCHES.replace("torch.cuda.device_memory_used", reason="torch would ask NVIDIA's driver.")
 def device_memory_used(device: Any = None) -> int:
     free, total = torch.cuda.mem_get_info(device)
     return total - free

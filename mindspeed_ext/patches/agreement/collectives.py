@@ -22,7 +22,9 @@ _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDic
 
 
 @PATCHES.wrap(*_COLLECTIVES, reason=_REASON)
-def start(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+def name_group_at_start(
+    original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     try:
         work = original(group, *args, **kwargs)
     except RuntimeError as error:  # HCCL connects here, at a group's first collective
@@ -34,7 +36,9 @@ def start(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any
 
 
 @PATCHES.wrap("torch.distributed.Work.wait", reason=_REASON)
-def wait(original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+def name_group_at_wait(
+    original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     try:
         return original(work, *args, **kwargs)
     except RuntimeError as error:

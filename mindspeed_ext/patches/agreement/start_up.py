@@ -10,7 +10,7 @@ from mindspeed_ext import __version__, settings
 from mindspeed_ext.agreement import values
 from mindspeed_ext.dist_train import state as dist_train
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches import release
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet, bind
@@ -83,9 +83,9 @@ def compare_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 @PATCHES.wrap(
     "megatron.training.initialize._initialize_distributed",
-    reason="The same, for a script that makes its own groups.",
+    reason="A script that makes its own groups needs the ranks' settings compared too.",
 )
-def compare_at_last(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def compare_if_not_yet(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if not _compared:
         _compare({}, settings.get().distributed_timeout_minutes)
@@ -120,7 +120,7 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """Causes come before their effects, because only the first difference is named."""
     args = settings.get()
     found = {"mindspeed_ext": __version__, "megatron-core": release.version(), **_command_line}
-    files = Config.from_args(args, arguments.get("nccl_communicator_config_path")).files
+    files = HcclConfig.from_args(args, arguments.get("nccl_communicator_config_path")).files
     current = {name: getattr(args, name, None) for name in own_flags}
     if config := dist_train.config:
         names = [model.name for model in config.models]

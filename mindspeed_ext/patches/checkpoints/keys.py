@@ -36,7 +36,7 @@ def tensors(template: Any) -> Iterator[Any]:
             yield value
 
 
-def as_saved(template: dict[str, Any], contents: Index) -> dict[str, Any]:
+def to_saved(template: dict[str, Any], contents: Index) -> dict[str, Any]:
     """`template`, asking for each tensor in the way that the checkpoint holds it."""
     from megatron.core.dist_checkpointing import mapping
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace

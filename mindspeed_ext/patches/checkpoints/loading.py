@@ -41,8 +41,8 @@ _inside: ContextVar[Load] = ContextVar("inside")
 
 @PATCHES.wrap(
     f"{MODULE}.load_checkpoint",
-    reason="It starts afresh, drops weights and ignores flags without a word, and knows nothing "
-    "of sub-models or rescue checkpoints.",
+    reason="Loading starts afresh, drops weights and ignores flags without a word, and knows "
+    "nothing of sub-models or rescue checkpoints.",
 )
 def load_checkpoint(original: Call, *args: Any, **kwargs: Any) -> tuple[int, float]:
     from megatron.training import get_args
@@ -64,7 +64,7 @@ def load_checkpoint(original: Call, *args: Any, **kwargs: Any) -> tuple[int, flo
 
 @PATCHES.wrap(
     "megatron.training.training.setup_model_and_optimizer",
-    reason="With no folder to load, it ignores `--finetune` and trains from random weights.",
+    reason="With no folder, Megatron ignores `--finetune` and trains from random weights.",
     order=2,
 )
 def require_a_folder(original: Call, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +160,7 @@ _KNOWN = "torch_dist", "torch", "fsdp_dtensor", "torch_dcp"
 
 @PATCHES.wrap(
     f"{MODULE}.read_metadata",
-    reason="It goes by the tracker even where `--ckpt-step` or the top tracker overrules it.",
+    reason="Loading follows a tracker that `--ckpt-step` or the top tracker overrules.",
     until=changes.RUN_CONFIG,
     when=_is_inside(*_KNOWN),
 )
@@ -171,7 +171,7 @@ def read_chosen_iteration(original: Call, *args: Any, **kwargs: Any) -> tuple[in
 
 @PATCHES.wrap(
     f"{MODULE}._resolve_load_iteration",
-    reason="It prefers `latest_train_state.pt` to the tracker that users edit.",
+    reason="Megatron prefers `latest_train_state.pt` to the tracker that users edit.",
     since=changes.RUN_CONFIG,
     when=_is_inside(*_KNOWN),
 )
@@ -189,7 +189,7 @@ def resolve_chosen_iteration(original: Call, *args: Any, **kwargs: Any) -> tuple
 def check_torch_dist_request(original: Call, *args: Any, **kwargs: Any) -> Any:
     load, call = _inside.get(), bind(original, args, kwargs)
     if load.contents and matching.model_sections(call.arguments["sharded_state_dict"]):
-        template = keys.as_saved(call.arguments["sharded_state_dict"], load.contents)
+        template = keys.to_saved(call.arguments["sharded_state_dict"], load.contents)
         weights.check_torch_dist(load, template, optimizer.is_tied_to_layout(load))
         optimizer.check_tensors(load, template)
         rng_state.trim_request(load, call.arguments["sharded_state_dict"])
@@ -230,7 +230,7 @@ def fit_saved_state(original: Call, *args: Any, **kwargs: Any) -> Any:
 
 @PATCHES.wrap(
     f"{MODULE}.load_args_from_checkpoint",
-    reason="It runs code from the checkpoint, and may choose another iteration than the load.",
+    reason="Loading runs code from the checkpoint, and may choose another iteration than the load.",
 )
 def load_args_from_checkpoint(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments

@@ -26,10 +26,10 @@ def make_default(args: Namespace) -> None:
 
 @PATCHES.wrap(
     f"{_OPTIMIZER}.sharded_state_dict",
-    reason="Where a program names no format, it picks one that these releases cannot write.",
+    reason="Given no format, the optimizer picks one that these releases cannot write.",
     since="0.16",
 )
-def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def default_to_reshardable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     usual = "dp" if settings.get().dist_ckpt_optim_dp_reshardable else "fully"
     call.arguments["metadata"] = {
@@ -41,11 +41,13 @@ def by_default(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @PATCHES.wrap(
     f"{_OPTIMIZER}.sharded_param_state_fully_reshardable",
-    reason="It cuts unpadded state at padded offsets, which corrupts all but the first bucket.",
+    reason="Unpadded state is cut at padded offsets, which corrupts all but the first bucket.",
     since="0.15",
     until="0.20",
 )
-def at_unpadded_offsets(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def shard_at_unpadded_offsets(
+    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
+) -> Any:
     with ExitStack() as undo:
         for buffer in self.buffers:
             undo.enter_context(swapped(buffer, param_index_map=_without_padding(buffer)))

@@ -20,15 +20,15 @@ _SHARDS = "optimizer_shards"
 
 @PATCHES.wrap(
     f"{SERIALIZATION}.load",
-    reason="It runs code from the checkpoint, misses tensors that are keyed otherwise, and gives "
-    "every rank the optimizers and parameter groups of rank 0.",
+    reason="Loading runs code from the checkpoint, misses tensors that are keyed otherwise, and "
+    "gives every rank the optimizers and parameter groups of rank 0.",
 )
 def load_any_layout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given = call.arguments
     with reading(given["checkpoint_dir"]):
         if contents := index.read(given["checkpoint_dir"]):
-            given["sharded_state_dict"] = keys.as_saved(given["sharded_state_dict"], contents)
+            given["sharded_state_dict"] = keys.to_saved(given["sharded_state_dict"], contents)
             _refuse_missing_tensors(given, contents)
         return _load_into_own_optimizers(original, call)
 
@@ -38,7 +38,7 @@ def load_any_layout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         f"{SERIALIZATION}.load_{part}"
         for part in ("common_state_dict", "tensors_metadata", "sharded_metadata")
     ),
-    reason="It runs code from the checkpoint, and its errors do not name the damaged file.",
+    reason="Loading runs code from the checkpoint, and its errors do not name the damaged file.",
 )
 def load_part(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with reading(bind(original, args, kwargs).arguments["checkpoint_dir"]):

@@ -53,8 +53,8 @@ class Save:
 
 @PATCHES.wrap(
     f"{MODULE}.save_checkpoint",
-    reason="It writes over the last checkpoint, keeps one replica's RNG state, and knows nothing "
-    "of sub-models.",
+    reason="Megatron writes over the last checkpoint, keeps one replica's RNG state, and knows "
+    "nothing of sub-models.",
 )
 def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     save = Save(bind(original, args, kwargs).arguments)

@@ -15,17 +15,17 @@ from mindspeed_ext.patches.checkpoints.context import MODULE
 from mindspeed_ext.patching import PatchSet
 
 PATCHES = PatchSet()
-_IN_PLACE = "It rewrites its tracker in place, where a kill or a full disk leaves it empty."
+_IN_PLACE = "Megatron rewrites its tracker in place, where a kill or a full disk leaves it empty."
 
 
 @PATCHES.wrap(f"{MODULE}.get_checkpoint_name", reason="A second version is written to a draft.")
-def in_draft(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+def redirect_to_draft(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     return replacing.redirect(original(*args, **kwargs))
 
 
 @PATCHES.wrap(
     "megatron.training.wandb_utils.on_save_checkpoint_success",
-    reason="It would record the draft's name.",
+    reason="The W&B log would record the draft's name.",
     until="0.21",
 )
 def record_final_name(original: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ _BUILDER = "megatron.core.tokenizers.utils.build_tokenizer"
     moved={changes.CORE_TOKENIZERS: f"{_BUILDER}.vocab_size_with_padding"},
     reason="Padding rows take part in the softmax, so another number of them changes the loss.",
 )
-def as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
+def pad_vocab_as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
     padded, saved = original(tokens, *args, **kwargs), _saved_rows()
     if saved is None or saved < tokens or saved == padded:
         return padded

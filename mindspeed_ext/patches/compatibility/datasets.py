@@ -52,7 +52,7 @@ def _make(library: Path) -> None:
 
 @PATCHES.wrap(
     "megatron.core.datasets.gpt_dataset.GPTDataset._get_num_epochs",
-    reason="It loops forever over a split that has no tokens.",
+    reason="Megatron loops forever over a split that has no tokens.",
 )
 def count_epochs(
     original: Callable[..., int], self: Any, num_tokens_per_epoch: int, *args: Any, **kwargs: Any
@@ -102,12 +102,12 @@ def stream_our_loader(
 ) -> Any:
     if not hasattr(dataset, "stream_from"):
         return original(dataset, consumed_samples, *args, **kwargs)
-    flag = vars(settings.get()).get
-    if flag("full_validation"):
+    arg = vars(settings.get()).get
+    if arg("full_validation"):
         raise ConfigError("--full-validation cannot read a loader from prepare_dataloader.")
-    if dataset.batch_size not in (flag("micro_batch_size"), flag("eval_micro_batch_size")):
+    if dataset.batch_size not in (arg("micro_batch_size"), arg("eval_micro_batch_size")):
         raise ConfigError(
             f"prepare_dataloader got batch_size {dataset.batch_size}, but Megatron counts consumed "
-            f"samples by args.micro_batch_size, which is {flag('micro_batch_size')} on this rank."
+            f"samples by args.micro_batch_size, which is {arg('micro_batch_size')} on this rank."
         )
     return dataset.stream_from(consumed_samples)

@@ -13,7 +13,7 @@ PATCHES = PatchSet()
 
 
 @PATCHES.wrap(
-    "megatron.training.initialize.initialize_megatron", reason="It asserts that CUDA is available."
+    "megatron.training.initialize.initialize_megatron", reason="Megatron asserts that it has CUDA."
 )
 def allow_no_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
@@ -59,7 +59,7 @@ def with_own_generator(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 @PATCHES.wrap(
     "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding.YarnRotaryEmbedding.__init__",
-    reason="It enters `torch.device(0)`, which means an accelerator.",
+    reason="YaRN enters `torch.device(0)`, which means an accelerator.",
 )
 def yarn_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)

@@ -22,12 +22,12 @@ if not usable("transformer_engine"):
     )(None)
     PATCHES.replace(
         "megatron.core.utils.is_te_min_version",
-        reason="It raises without Transformer Engine, and loading a checkpoint calls it.",
+        reason="Loading a checkpoint checks Transformer Engine's version, and fails without it.",
         until="0.19",
     )(lambda *args, **kwargs: False)
     PATCHES.replace(
         "megatron.core.tensor_parallel.inference_layers.is_inference_column_parallel_linear",
-        reason="It raises without Transformer Engine, and multi-token prediction calls it.",
+        reason="MTP checks a layer's type, which raises without Transformer Engine.",
         since="0.20",
     )(lambda *args, **kwargs: False)
 
@@ -46,7 +46,7 @@ def only_with_parameters(
 
 @PATCHES.wrap(
     "megatron.core.tensor_parallel.random.CheckpointWithoutOutput.__init__",
-    reason="It takes `fp8=False` for true, and so recomputing a norm needs Transformer Engine.",
+    reason="`fp8=False` is taken for true, and so recomputing a norm needs Transformer Engine.",
     since="0.16",
     until="0.20",
 )

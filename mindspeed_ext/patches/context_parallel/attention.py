@@ -24,8 +24,10 @@ PATCHES = PatchSet()
 _arranged = once_per_tensor(arrange)
 
 
-@PATCHES.wrap(f"{ATTENTION}.__init__", reason="It asserts against context parallelism.", order=1)
-def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+@PATCHES.wrap(f"{ATTENTION}.__init__", reason="Local attention asserts against CP.", order=1)
+def allow_context_parallel(
+    original: Callable[..., None], module: Any, *args: Any, **kwargs: Any
+) -> None:
     call = bind(original, (module, *args), kwargs)
     config = call.arguments["config"]
     layout = state.layout()
@@ -42,7 +44,7 @@ def allow(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any)
 
 @PATCHES.wrap(
     "megatron.core.transformer.transformer_layer.TransformerLayer.__init__",
-    reason="It indexes a list of cp_comm_type by a layer number that starts at 1.",
+    reason="Megatron indexes a list of cp_comm_type by a layer number that starts at 1.",
     until="0.17",
 )
 def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:

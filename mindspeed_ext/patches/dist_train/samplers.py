@@ -26,7 +26,7 @@ _ROUTER_SETTINGS = ("moe_z_loss_coeff", "moe_expert_capacity_factor")
 
 @PATCHES.wrap(
     "megatron.training.datasets.data_samplers.MegatronPretrainingRandomSampler.__init__",
-    reason="Its order depends on the DP size, which would part samples from their images.",
+    reason="The sampler's order depends on DP, which would part samples from their images.",
     since=changes.TRAINING_SAMPLERS,
 )
 def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -36,7 +36,7 @@ def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 
 @PATCHES.wrap(
     f"{_TRAINING}.build_pretraining_data_loader",
-    reason="The same, for the sampler that this release keeps in `megatron.legacy`.",
+    reason="The order of the cyclic sampler in `megatron.legacy` depends on the DP size.",
     until=changes.TRAINING_SAMPLERS,
     aliases=False,
 )
@@ -59,7 +59,7 @@ def _follow_one_order(sampler: Any) -> None:
     f"{_TRAINING}.build_train_valid_test_data_loaders",
     reason="Balances each global batch of a training set that has `sample_cost`.",
 )
-def balanced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def balance_global_batches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     loaders = original(*args, **kwargs)
     cost = getattr(getattr(loaders[0], "dataset", None), "sample_cost", None)
     _check_agreement([] if loaders[0] is None else [cost is not None])

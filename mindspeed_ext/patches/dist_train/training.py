@@ -28,7 +28,7 @@ def model_world_size(original: Callable[..., Any], self: Any) -> int:
     return state.get_dist_model_config().world_size
 
 
-@PATCHES.wrap(f"{_TRAINING}.evaluate", reason="It would run the schedule on the last rank alone.")
+@PATCHES.wrap(f"{_TRAINING}.evaluate", reason="Non-loss data would run on the last rank alone.")
 def evaluate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if bind(original, args, kwargs).arguments["process_non_loss_data_func"] is not None:
         raise ConfigError("--dist-train does not support process_non_loss_data_func.")
@@ -86,7 +86,7 @@ def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 @PATCHES.wrap(
     "megatron.core.datasets.blended_megatron_dataset_builder.BlendedMegatronDatasetBuilder.build",
-    reason="It cuts samples by sequence length, and only rank 0 writes their index.",
+    reason="Megatron cuts samples by sequence length, and only rank 0 writes their index.",
 )
 def one_sequence_length(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     config = state.require_config()

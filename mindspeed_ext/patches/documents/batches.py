@@ -21,8 +21,8 @@ _latest_ends: Tensor | None = None
 
 def note_packing(args: Namespace) -> None:
     """Once, since `args.sft` does not stay set throughout validation."""
-    flag = vars(args).get
-    args.dataset_packs_sequences = bool(flag("sft") or flag("dataloader_inter_document_masking"))
+    arg = vars(args).get
+    args.dataset_packs_sequences = bool(arg("sft") or arg("dataloader_inter_document_masking"))
 
 
 def is_packed() -> bool:
@@ -36,11 +36,11 @@ def resets_mask() -> bool:
 
 def loses_packing() -> bool:
     """Whether Megatron's script gives some layers no `PackedSeqParams`."""
-    flag = vars(settings.get()).get
-    middle_stages = (flag("pipeline_model_parallel_size") or 1) > 1 and not release.has(
+    arg = vars(settings.get()).get
+    middle_stages = (arg("pipeline_model_parallel_size") or 1) > 1 and not release.has(
         changes.PACKED_MIDDLE_STAGES
     )
-    return is_packed() and bool(middle_stages or flag("overlap_moe_expert_parallel_comm"))
+    return is_packed() and bool(middle_stages or arg("overlap_moe_expert_parallel_comm"))
 
 
 def has_bounds() -> bool:
@@ -70,7 +70,7 @@ def _end_tokens(batch: Mapping[str, Any]) -> Tensor | None:
 
 @PATCHES.wrap(
     f"{_DATASETS}._get_ltor_masks_and_position_ids",
-    reason="Only it sees a sample's tokens before the padding token is overwritten.",
+    reason="Only this function sees a sample's tokens before the padding token is overwritten.",
 )
 def note_ends(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _latest_ends

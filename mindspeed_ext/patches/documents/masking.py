@@ -19,7 +19,7 @@ from mindspeed_ext.patching import PatchSet, bind
 
 PATCHES = PatchSet()
 _CORE = "megatron.core"
-_REASON = "Its layers need the documents' bounds, since the loader builds no mask."
+_REASON = "A block's layers need the documents' bounds, since the loader builds no mask."
 
 
 def _is_decoder(block: Any) -> bool:
@@ -42,7 +42,7 @@ def _is_decoder(block: Any) -> bool:
 @PATCHES.wrap(
     f"{_CORE}.models.gpt.gpt_model.GPTModel.build_schedule_plan", reason=_REASON, since="0.14"
 )
-def hand_down(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+def pass_bounds_as_mask(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, (block, *args), kwargs)
     others = "attention_mask", "packed_seq_params", "inference_context", "inference_params"
     if all(call.arguments.get(name) is None for name in others) and _is_decoder(block):
@@ -59,7 +59,9 @@ def hand_down(original: Callable[..., Any], block: Any, *args: Any, **kwargs: An
 @PATCHES.wrap(
     f"{ATTENTION}.forward", reason="Stock attention takes one document at a time.", order=-1
 )
-def one_by_one(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+def attend_per_document(
+    original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any
+) -> Tensor:
     call = bind(original, (module, *args), kwargs)
     given, names = call.arguments, ("query", "key", "value")
     query = given["query"]

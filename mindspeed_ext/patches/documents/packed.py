@@ -67,7 +67,7 @@ def own_max_seqlen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     reason="Under inter-document masking middle stages read a dataset that they never build.",
     since="0.19",
 )
-def on_every_stage(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def build_on_every_stage(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     is_built = call.arguments["is_built_on_rank"]
     knows_packing = "is_packed_sequence" in getattr(is_built, "keywords", ())

@@ -49,7 +49,7 @@ def gather_token_counts(original: Callable[..., Any], *args: Any, **kwargs: Any)
 
 @PATCHES.replace(
     f"{_DISPATCHERS}.MoEFlexTokenDispatcher.__init__",
-    reason="It numbers the ranks of its group with expert TP innermost.",
+    reason="The flex dispatcher numbers the ranks of its group with expert TP innermost.",
     when=_ep_inside_tp,
 )
 def refuse_flex(*args: Any, **kwargs: Any) -> None:

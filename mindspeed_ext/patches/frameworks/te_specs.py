@@ -97,7 +97,7 @@ if not usable("transformer_engine"):
 if not usable("grouped_gemm"):
     PATCHES.wrap(
         f"{_SPECS}.get_gpt_layer_local_spec",
-        reason="Its grouped experts need the grouped_gemm package; ours are grouped anyway.",
+        reason="Megatron's grouped experts need the grouped_gemm package; ours are grouped anyway.",
         until="0.17",
         order=-1,
     )(ungrouped)

@@ -56,7 +56,7 @@ def decoder_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 @PATCHES.wrap(
-    f"{_LLAVA}.llava_spec.decoder_model_with_local_default_spec", reason="It drops `qk_layernorm`."
+    f"{_LLAVA}.llava_spec.decoder_model_with_local_default_spec", reason="LLaVA drops QK norms."
 )
 def local_decoder_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     spec = original(*args, **kwargs)
@@ -79,7 +79,7 @@ if not usable("transformer_engine"):
     PATCHES.wrap(
         f"{_VISION}.clip_vit_model.CLIPViTModel.__init__",
         f"{_VISION}.radio.RADIOViTModel.__init__",
-        reason="It builds torch's LayerNorm with the arguments of Transformer Engine's.",
+        reason="ViTs build torch's LayerNorm with the arguments of Transformer Engine's.",
     )(with_local_norms)
     _wrap = partial(PATCHES.wrap, reason=te_specs.REASON)
     _wrap(f"{_VISION}.vit_layer_specs.get_vit_layer_with_transformer_engine_spec")(vit_spec)

@@ -92,5 +92,5 @@ for _name, _wrapper in (("logical_and", _all_succeeded), ("reduce_max_stat", _la
     PATCHES.wrap(
         f"megatron.training.utils.{_function}",
         moved={changes.TRAINING_UTILS_PACKAGE: f"megatron.training.utils.common_utils.{_function}"},
-        reason="It waits for the device two or three times, even in a group of one rank.",
+        reason="Megatron waits for the device two or three times, even in a group of one.",
     )(_wrapper)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.hccl import keys
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patching import PatchSet, bind
 from mindspeed_ext.process_groups.layout import WORLD
@@ -31,7 +31,7 @@ def get_options(
 
     setup, given = state.current, nccl_comm_cfgs.get(pg_name)
     if setup is None or given:  # a caller other than the initializer
-        config = setup.config if setup else Config.from_args(settings.get())
+        config = setup.config if setup else HcclConfig.from_args(settings.get())
         return _options(original_for, pg_name, config.with_options(pg_name, given or {}))
     # An NCCL group keeps the very object that it is given, and torch writes its ranks into it.
     if pg_name not in setup.options or device.current().name == "cuda":
@@ -40,7 +40,7 @@ def get_options(
     return setup.options[pg_name]
 
 
-def _options(get_nccl_options: Callable[..., Any], name: str, config: Config) -> Any:
+def _options(get_nccl_options: Callable[..., Any], name: str, config: HcclConfig) -> Any:
     device_name = device.current().name
     if device_name == "cuda" and config.nccl(name):
         return get_nccl_options(name, {name: config.nccl(name)})
@@ -75,9 +75,9 @@ def init_process_group(original: Callable[..., Any], *args: Any, **kwargs: Any) 
     return original(**given)  # by name: transfer_to_npu rewrites text in positional arguments
 
 
-def _world_config(world_size: int) -> Config:
+def _world_config(world_size: int) -> HcclConfig:
     args = settings.get()
-    config = Config.from_args(args)
+    config = HcclConfig.from_args(args)
     if world_size < 1:
         world_size = int(os.environ.get("WORLD_SIZE", 1))
     one_layout = config.adaptive and not getattr(args, "dist_train", False)
@@ -85,7 +85,7 @@ def _world_config(world_size: int) -> Config:
     return config.sized_for(layout) if layout else config
 
 
-def update_world(config: Config) -> None:
+def update_world(config: HcclConfig) -> None:
     """Bring up to date a world group that was made before its options were known."""
     import torch
 

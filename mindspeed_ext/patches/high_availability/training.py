@@ -104,7 +104,7 @@ def note_flops(original: Callable[..., float], *args: Any, **kwargs: Any) -> flo
 
 @PATCHES.wrap(
     f"{_TRAINING}.training_log",
-    reason="It is the first call at which a step's counters are up to date.",
+    reason="The log is the first call at which a step's counters are up to date.",
     order=_OUTERMOST,
 )
 def finish_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +116,7 @@ def finish_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @PATCHES.wrap(
-    f"{_TRAINING}.evaluate", reason="It consumes validation samples, and may draw random numbers."
+    f"{_TRAINING}.evaluate", reason="Evaluation consumes samples, and may draw random numbers."
 )
 def after_evaluation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)

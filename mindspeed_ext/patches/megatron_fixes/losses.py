@@ -13,7 +13,7 @@ PATCHES = PatchSet()
 @PATCHES.wrap(
     "megatron.core.models.common.language_module.language_module.LanguageModule"
     ".compute_language_model_loss",
-    reason="It takes gathered logits for one rank's shard of the vocabulary.",
+    reason="The loss takes gathered logits for one rank's shard of the vocabulary.",
 )
 def loss_of_own_shard(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.parallel_state import get_tensor_model_parallel_group
@@ -30,7 +30,7 @@ def loss_of_own_shard(original: Callable[..., Any], model: Any, *args: Any, **kw
 
 @PATCHES.wrap(
     "megatron.core.tensor_parallel.layers.ColumnParallelLinear.forward",
-    reason="It asserts against gathering logits under sequence parallelism.",
+    reason="The output layer asserts against gathering logits under sequence parallelism.",
     until="0.16",
 )
 def gather_whole_sequence(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,7 @@ def with_position_flags(
 
 @PATCHES.wrap(
     f"{_UTILS}.gpt_config_from_args",
-    reason="It drops `--rope-scaling-factor`.",
+    reason="Megatron drops `--rope-scaling-factor`.",
     since=changes.MODEL_CONFIGS,
     until="0.21",
 )
@@ -65,7 +65,7 @@ def with_rope_scaling_factor(original: Callable[..., Any], *args: Any, **kwargs:
 @PATCHES.wrap(
     "megatron.training.arguments.core_transformer_config_from_args",
     moved={changes.CONFIG_IN_ARGUMENT_UTILS: f"{_UTILS}.core_transformer_config_from_args"},
-    reason="It drops `--openai-gelu`, and fails on `--init-method-xavier-uniform`.",
+    reason="Megatron drops `--openai-gelu`, and fails on `--init-method-xavier-uniform`.",
 )
 def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.utils import openai_gelu

@@ -118,7 +118,7 @@ def roll_across_ranks(original: Callable[..., Any], tensor: Any, *args: Any, **k
 
 @PATCHES.wrap(
     f"{_MTP}.roll_tensor",
-    reason="It finds packed documents by their lengths without their padding.",
+    reason="MTP finds packed documents by their lengths without their padding.",
     since=changes.PACKED_MTP,
     until="0.21",
 )
@@ -133,7 +133,7 @@ def roll_padded_documents(original: Callable[..., Any], *args: Any, **kwargs: An
 
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionLayer._get_embeddings",
-    reason="It rolls one rank's part of the padding mask, and takes its end for a real token.",
+    reason="MTP rolls one rank's part of the padding mask, and takes its end for a real token.",
     since=changes.MTP_PADDING_MASK,
     until="0.21",
 )
@@ -160,21 +160,21 @@ def _shift_padding(layer: Any, padding: Tensor, packing: Any) -> Tensor:
 
 
 _UNTOLD: dict[str, Any] = {
-    "reason": "Its routers count padding.",
+    "reason": "MTP's routers count padding.",
     "since": changes.ROUTER_PADDING_MASK,
     "until": changes.MTP_PADDING_MASK,
 }
 
 
 @PATCHES.wrap("megatron.core.models.gpt.gpt_model.GPTModel._preprocess", order=1, **_UNTOLD)
-def leave_padding(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def keep_padding_mask(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     results = original(model, *args, **kwargs)
     _padding.set(results[5])
     return results
 
 
 @PATCHES.wrap(f"{_MTP}.MultiTokenPredictionLayer.forward", **_UNTOLD)
-def take_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def pass_padding_mask(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     if (padding := _padding.get()) is None:
         return original(layer, *args, **kwargs)
     _padding.set(padding := _shift_padding(layer, padding, kwargs.get("packed_seq_params")))
@@ -197,7 +197,7 @@ def take_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs:
 
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionLayer._checkpointed_forward",
-    reason="It is given a padding mask, and takes none.",
+    reason="MTP's recomputation is given a padding mask, and takes none.",
     since=changes.MTP_PADDING_MASK,
     until="0.19",
 )
@@ -211,7 +211,7 @@ def recompute_padded(original: Callable[..., Any], layer: Any, *args: Any, **kwa
 
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionLayer.__init__",
-    reason="Its attention looks up `--no-rope-freq` past the last layer.",
+    reason="MTP's attention looks up `--no-rope-freq` past the last layer.",
     since="0.16",
     until="0.17",
 )
@@ -223,7 +223,7 @@ def number_from_one(original: Callable[..., None], layer: Any, *args: Any, **kwa
 
 @PATCHES.wrap(
     f"{_MTP}.MultiTokenPredictionBlock.forward",
-    reason="It embeds each later token at the position of the present one.",
+    reason="MTP embeds each later token at the position of the present one.",
     until="0.13",
 )
 def roll_positions(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -241,7 +241,7 @@ def roll_positions(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 @PATCHES.replace(
     f"{_MTP}.all_gather_last_dim_from_tensor_parallel_region",
-    reason="Its backward pass sums a gradient that every TP rank already has whole.",
+    reason="MTP's backward pass sums a gradient that every TP rank already has whole.",
     until="0.13",
     aliases=False,
 )

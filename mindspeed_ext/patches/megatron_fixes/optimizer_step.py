@@ -41,7 +41,7 @@ def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs
 
 @PATCHES.wrap(
     f"{_CHAINED}.count_zeros",
-    reason="It counts the gradients' zeros without `--log-num-zeros-in-grad`.",
+    reason="Megatron counts the gradients' zeros without `--log-num-zeros-in-grad`.",
     until="0.13",
 )
 def count_if_asked(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:

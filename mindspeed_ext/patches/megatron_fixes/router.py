@@ -68,7 +68,7 @@ def count_sequences(original: Callable[..., Any], router: Any, *args: Any, **kwa
 
 @PATCHES.wrap(
     f"{_ROUTER}._apply_global_aux_loss",
-    reason="It takes all replicas and all earlier microbatches to be as long as this one.",
+    reason="The global aux loss takes all replicas and earlier microbatches to be equally long.",
     since=changes.GLOBAL_AUX_LOSS,
 )
 def count_global_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +94,8 @@ def even_token_shares(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 @PATCHES.wrap(
     f"{_UTILS}.switch_load_balancing_loss_func",
-    reason="It divides the experts' loads by other tokens than were counted, or by zero, and "
-    "multiplies them in half precision.",
+    reason="The aux loss divides the experts' loads by other tokens than were counted, or by "
+    "zero, and multiplies them in half precision.",
 )
 def load_as_fractions(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, args, kwargs)
@@ -136,7 +136,7 @@ def weigh_z_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
 
 @PATCHES.wrap(
     f"{_ROUTER}._apply_expert_bias",
-    reason="It lays the padding mask along the experts, and not along the tokens.",
+    reason="The expert bias lays the padding mask along the experts, and not along the tokens.",
     since=changes.ROUTER_PADDING_MASK,
     until="0.21",
 )

@@ -38,10 +38,12 @@ def freeze_copies_alike(original: Callable[..., None], *args: Any, **kwargs: Any
 
 @PATCHES.wrap(
     "megatron.core.distributed.finalize_model_grads._allreduce_word_embedding_grads",
-    reason="It fails on a frozen tied embedding.",
+    reason="The gradients' all-reduce fails on a frozen tied embedding.",
     until="0.13",
 )
-def unless_frozen(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+def reduce_unless_frozen(
+    original: Callable[..., None], model: Any, *args: Any, **kwargs: Any
+) -> None:
     if all(weight.requires_grad for weight in _tied_weights(model)):
         original(model, *args, **kwargs)
 

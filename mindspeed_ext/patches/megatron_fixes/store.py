@@ -26,7 +26,7 @@ def _may_restart() -> bool:
     when=_may_restart,
     order=1,
 )
-def with_own_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def prefix_store_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     import torch.distributed as dist
 
     given = bind(original, args, kwargs).arguments

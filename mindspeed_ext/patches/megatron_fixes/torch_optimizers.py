@@ -38,7 +38,7 @@ def with_adam_state(original: Callable[..., Any], self: Any, *args: Any, **kwarg
 @PATCHES.wrap(
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
     "._set_main_param_and_optimizer_states",
-    reason="It copies into fp32 parameters under autograd, and resets or misses Adam's step.",
+    reason="Megatron copies into fp32 parameters under autograd, and resets or misses Adam's step.",
     until="0.21",
 )
 def set_states(

@@ -28,7 +28,7 @@ def disable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kw
 
 @PATCHES.wrap(
     "megatron.training.training.evaluate",
-    reason="With `--sft` it averages each rank's mean of each microbatch, which may have no token.",
+    reason="`--sft` validation averages means of microbatches that may have no token.",
     since="0.13",
     until="0.21",
 )

@@ -16,7 +16,7 @@ PATCHES = PatchSet()
 
 @PATCHES.wrap(
     f"{ATTENTION}.__init__",
-    reason="It asserts against a sliding window.",
+    reason="Local attention asserts against a sliding window.",
     until=changes.LOCAL_SLIDING_WINDOW,
 )
 def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
@@ -49,7 +49,7 @@ def mask_window(
 
 @PATCHES.wrap(
     "megatron.core.fusions.fused_softmax.FusedScaleMaskSoftmax.forward_torch_softmax",
-    reason="With a window it drops the mask, and attends across documents.",
+    reason="With a window, the softmax drops the mask, and attends across documents.",
     since=changes.LOCAL_SLIDING_WINDOW,
     until="0.21",
 )

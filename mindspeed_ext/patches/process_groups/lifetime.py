@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.hccl import keys
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches import site
 from mindspeed_ext.patches.hccl import options
 from mindspeed_ext.patches.process_groups import extra, state
@@ -48,7 +48,7 @@ def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         state.current = previous
         raise
-    options.update_world(Config.from_args(settings.get()) if state.subworld else setup.config)
+    options.update_world(HcclConfig.from_args(settings.get()) if state.subworld else setup.config)
     report(setup)
     return setup.collection
 
@@ -61,7 +61,7 @@ def _setup_for(arguments: dict[str, Any], world_size: int) -> state.Setup:
         ours["rank_offset"] = state.subworld.first_rank
     layout = state.layout_for(arguments | ours, world_size)
     site.check(vars(args) | arguments, layout, [book.LAYOUT])
-    config = Config.from_args(args, arguments["nccl_communicator_config_path"])
+    config = HcclConfig.from_args(args, arguments["nccl_communicator_config_path"])
     for name in arguments.get("high_priority_stream_groups") or ():
         config = config.with_options(name, {"is_high_priority_stream": True})
     for name, own in state.subworld.options.items() if state.subworld else ():
@@ -90,7 +90,7 @@ def report(setup: state.Setup) -> None:
 
 @PATCHES.wrap(
     f"{state.MODULE}.create_all_gather_groups",
-    reason="Its rank generators assume the default order.",
+    reason="The all-gather groups' rank generators assume the default order.",
     since="0.18",
 )
 def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

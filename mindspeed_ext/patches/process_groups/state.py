@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.hccl.config import Config
+from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.process_groups import flags, schemes
 from mindspeed_ext.process_groups.groups import GroupInfo
@@ -21,7 +21,7 @@ LAYOUT_FLAGS = ("expert_parallel_order", "hccl_group_buffer_adaptive", *schemes.
 class Setup:
     #: None where Megatron adds an axis that Layout lacks, and so works out the ranks itself.
     layout: Layout | None
-    config: Config
+    config: HcclConfig
     timeout: timedelta
     #: The group names that this release has asked options for.
     names: set[str] = field(default_factory=set)

@@ -21,7 +21,7 @@ def is_ours() -> bool:
 if is_ours():  # `when` cannot switch a class
     PATCHES.replace(
         "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer",
-        reason="It needs a fused Adam on the device, and tells host from device by `is_cuda`.",
+        reason="Offloading needs a fused Adam on the device, and finds the device by `is_cuda`.",
         when=None,
     )(CpuAdamW)
 

@@ -78,7 +78,7 @@ def shard_gradients(original: Call, *args: Any, **kwargs: Any) -> None:
 @PATCHES.wrap(
     f"{_ADAPTER}.sync_rng_states_across_tp_group",
     moved={changes.FSDP_ADAPTER_V1: f"{_ADAPTER_V1}.sync_rng_states_across_tp_group"},
-    reason="It gives all TP ranks one RNG state, and so the same dropout masks.",
+    reason="FSDP gives all TP ranks one RNG state, and so the same dropout masks.",
 )
 def keep_rng_states(original: Call, self: Any) -> None:
     """Dropout stays that of DDP."""
@@ -140,7 +140,7 @@ def adam_on_shards(original: Call, *args: Any, **kwargs: Any) -> None:
     "megatron.core.optimizer._get_megatron_optimizer_based_on_param_groups",
     reason="Refuses the optimizers that stage 2 cannot serve, where no arguments name them.",
 )
-def checked(original: Call, *args: Any, **kwargs: Any) -> Any:
+def check_optimizer_config(original: Call, *args: Any, **kwargs: Any) -> Any:
     config = bind(original, args, kwargs).arguments["config"]
     site.check(vars(config) | {"zero_stage": 2}, topics=[book.STAGE_2])
     if not config.use_distributed_optimizer:

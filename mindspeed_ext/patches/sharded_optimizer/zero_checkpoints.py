@@ -19,7 +19,7 @@ _MEGATRON_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp
 
 @PATCHES.wrap(
     f"{_DISTRIBUTED}.sharded_param_state_fsdp_dtensor",
-    reason="It lacks the loss scale, and makes state by a step that passes over empty shards.",
+    reason="FSDP lacks the loss scale, and makes state by a step that passes over empty shards.",
 )
 def complete_state(
     original: Call, self: Any, is_loading: bool = False, *args: Any, **kwargs: Any
@@ -32,7 +32,7 @@ def complete_state(
     return state | loss_scale.entry(self.grad_scaler)
 
 
-@PATCHES.wrap(f"{_DISTRIBUTED}.load_state_dict", reason="Under FSDP it resets the loss scale.")
+@PATCHES.wrap(f"{_DISTRIBUTED}.load_state_dict", reason="FSDP resets the loss scale on a load.")
 def restore_loss_scale(
     original: Call, self: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any
 ) -> None:
@@ -42,15 +42,15 @@ def restore_loss_scale(
 
 @PATCHES.wrap(
     f"{_DISTRIBUTED}._copy_model_params_to_main_params",
-    reason="It raises after a load without the optimizer, which FSDP made into the main weights.",
+    reason="A load without the optimizer raises, though FSDP has filled the main weights.",
 )
-def already_main(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
+def skip_copy_under_fsdp(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     """Between passes, the model's parameters are the optimizer's own."""
     if not gathering.is_fsdp(self):
         original(self, *args, **kwargs)
 
 
-_BARE = "With `--skip-train` it leaves out FSDP, without which a model cannot load FSDP's format."
+_BARE = "`--skip-train` leaves out FSDP, without which a model cannot load FSDP's format."
 
 
 @PATCHES.wrap("megatron.training.training.get_model", reason=_BARE)
@@ -89,7 +89,7 @@ def load_in_any_precision(
     "megatron.training.checkpointing.get_rng_state",
     reason="When loading, every TP rank asks for the RNG states of the first.",
 )
-def under_own_place(original: Call, *args: Any, **kwargs: Any) -> Any:
+def key_rng_by_tp_rank(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core import parallel_state
 
     rng_states = original(*args, **kwargs)

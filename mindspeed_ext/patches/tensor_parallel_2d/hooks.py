@@ -69,14 +69,14 @@ def build_block(original: Call, block: Any, *args: Any, **kwargs: Any) -> None:
         convert.to_2d(block, _layout())
 
 
-@PATCHES.wrap(f"{_BLOCK}.forward", reason="Its layers work on tiles.", when=_is_2d)
+@PATCHES.wrap(f"{_BLOCK}.forward", reason="2D layers work on tiles.", when=_is_2d)
 def run_block(original: Call, *args: Any, **kwargs: Any) -> Any:
     from mindspeed_ext.patches.tensor_parallel_2d import hidden_states
 
     return hidden_states.run_block(original, bind(original, args, kwargs), _layout())
 
 
-@PATCHES.wrap(f"{_TRANSFORMER}.mlp.MLP.__init__", reason="Cuts its two weights.", when=_is_nd)
+@PATCHES.wrap(f"{_TRANSFORMER}.mlp.MLP.__init__", reason="Shards MLP weights.", when=_is_nd)
 def build_mlp(original: Call, mlp: Any, *args: Any, **kwargs: Any) -> None:
     from mindspeed_ext.patches.tensor_parallel_2d import convert
 
@@ -130,7 +130,7 @@ def sum_replicated_gradients(
 
 @PATCHES.wrap(
     f"{_TRANSFORMER}.mlp.apply_swiglu_sharded_factory",
-    reason="It forgets that a weight's columns are cut too.",
+    reason="Megatron forgets that a weight's columns are cut too.",
     when=_is_either,
 )
 def keep_column_offset(original: Call, sharded: Any, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +153,7 @@ def _wants_2d() -> bool:
     return bool(getattr(settings.get(), "tp_2d", False))
 
 
-_FEW_GROUPS = "It wants a query group for each TP rank, where 2D TP needs one for each of tp-x."
+_FEW_GROUPS = "Megatron wants a query group a TP rank, where 2D TP needs one a rank of tp-x."
 
 
 @PATCHES.wrap(
