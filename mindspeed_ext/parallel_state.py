@@ -1,7 +1,6 @@
 """Process groups under MindSpeed's names. No answer is kept, so none outlives its group."""
 
 import os
-from typing import Any
 
 from mindspeed_ext import megatron_adaptor  # noqa: F401
 
@@ -16,31 +15,14 @@ from mindspeed_ext.patches.process_groups.getters import *  # noqa: F403
 
 FIRST_STAGE, MIDDLE_STAGE, LAST_STAGE = range(3)
 
-
-def get_expert_parallel_group() -> Any:
-    return megatron.get_expert_model_parallel_group()
-
-
-def get_expert_model_parallel_rank() -> int:
-    return int(megatron.get_expert_model_parallel_rank())
-
-
-def get_expert_model_parallel_world_size() -> int:
-    return int(megatron.get_expert_model_parallel_world_size())
-
-
+get_expert_parallel_group = megatron.get_expert_model_parallel_group
+get_expert_model_parallel_rank = megatron.get_expert_model_parallel_rank
+get_expert_model_parallel_world_size = megatron.get_expert_model_parallel_world_size
 get_expert_parallel_rank = get_expert_model_parallel_rank
 get_expert_parallel_world_size = get_expert_model_parallel_world_size
-
-
-def set_expert_model_parallel_rank(rank: int | None) -> None:
-    """Override the rank that our getters and Megatron's report; None ends the override."""
-    megatron.set_expert_model_parallel_rank(rank)
-
-
-def set_expert_model_parallel_world_size(world_size: int | None) -> None:
-    """Override the size that our getters and Megatron's report; None ends the override."""
-    megatron.set_expert_model_parallel_world_size(world_size)
+#: They override what our getters and Megatron's report; None ends the override.
+set_expert_model_parallel_rank = megatron.set_expert_model_parallel_rank
+set_expert_model_parallel_world_size = megatron.set_expert_model_parallel_world_size
 
 
 def get_pipeline_model_parallel_node_info() -> list[int]:

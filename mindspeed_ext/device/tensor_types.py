@@ -1,11 +1,10 @@
 """Give a device's tensors the type names of CUDA tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 
 def patches(device_type: str) -> PatchSet:
@@ -15,7 +14,7 @@ def patches(device_type: str) -> PatchSet:
 
     @patch_set.wrap("torch.Tensor.type", reason="Optimizers compare it with `torch.cuda.*` names.")
     def tensor_type(
-        original: Callable[..., Any], self: torch.Tensor, dtype: Any = None, *a: Any, **kw: Any
+        original: Call, self: torch.Tensor, dtype: Any = None, *a: Any, **kw: Any
     ) -> Any:
         if dtype is None:
             name = original(self, None, *a, **kw)

@@ -1,7 +1,7 @@
 """On top of MindSpeed, which keeps the device layer, the fused operators and its other features."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_ext import device, rules, settings
@@ -11,7 +11,7 @@ from mindspeed_ext.manager import values
 from mindspeed_ext.manager.mindspeed_flags import FLAGS
 from mindspeed_ext.manager.runner import FeatureRunner
 from mindspeed_ext.patches.frameworks import mindspeed
-from mindspeed_ext.patching import PatchManager, PatchSet
+from mindspeed_ext.patching import Call, PatchManager, PatchSet
 from mindspeed_ext.rules import book
 from mindspeed_ext.utils.flags import flag
 
@@ -116,7 +116,7 @@ class MindSpeedRunner(FeatureRunner):
             "mindspeed_ext.patches.expert_groups.regenerate.regenerate",
             reason="The settings are a copy here, and Megatron's arguments need the new sizes too.",
         )
-        def regenerate(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def regenerate(original: Call, *args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
             for name in _REGENERATED:
                 if name in self._args:

@@ -8,6 +8,8 @@ from mindspeed_ext.patching.manager import PatchManager
 from mindspeed_ext.patching.patch import Mode, PatchError
 
 T = TypeVar("T")
+#: What a wrapper gets first: the function that it wraps.
+Call = Callable[..., Any]
 
 
 class PatchSet:

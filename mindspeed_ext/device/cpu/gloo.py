@@ -1,17 +1,15 @@
 """gloo in NCCL's place, with the forms of collective that it lacks."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from mindspeed_ext.device.cpu import workers
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 
 
 def _dist(*names: str) -> list[str]:

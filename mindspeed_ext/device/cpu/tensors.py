@@ -1,12 +1,11 @@
 """Keep tensors that are sent to CUDA, or pinned for it, on the CPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _REASON = 'Megatron and its scripts name the device "cuda".'
@@ -31,7 +30,7 @@ def _redirect(device: Any) -> Any:
 
 
 @PATCHES.wrap(*(f"torch.{name}" for name in _FACTORIES), reason=_REASON, aliases=False)
-def factory(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+def factory(original: Call, *args: Any, **kwargs: Any) -> torch.Tensor:
     if "device" in kwargs:
         kwargs["device"] = _redirect(kwargs["device"])
     kwargs.pop("pin_memory", None)
@@ -39,7 +38,7 @@ def factory(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) ->
 
 
 @PATCHES.wrap("torch.Tensor.to", "torch.nn.Module.to", reason=_REASON)
-def to(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def to(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (_redirect(args[0]), *args[1:])
     return factory(original, self, *args, **kwargs)

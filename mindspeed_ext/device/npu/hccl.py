@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -41,7 +41,7 @@ def timeouts(seconds: float) -> dict[str, int]:
     "torch.distributed.init_process_group",
     reason="HCCL does not read the group's timeout, and by itself waits 120 s for a late rank.",
 )
-def set_timeouts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def set_timeouts(original: Call, *args: Any, **kwargs: Any) -> Any:
     timeout = bind(original, args, kwargs).arguments["timeout"] or dist.default_pg_timeout
     for name, seconds in timeouts(timeout.total_seconds()).items():
         os.environ.setdefault(name, str(seconds))
@@ -53,7 +53,7 @@ def set_timeouts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     reason="A batch may hold only one send and one receive for each peer, up to CANN 9.0.",
 )
 def batch_in_rounds(
-    original: Callable[..., Any], p2p_op_list: list[dist.P2POp], *args: Any, **kwargs: Any
+    original: Call, p2p_op_list: list[dist.P2POp], *args: Any, **kwargs: Any
 ) -> Any:
     rounds: dict[int, list[dist.P2POp]] = defaultdict(list)
     seen: Counter[tuple[Any, int]] = Counter()
@@ -70,7 +70,7 @@ def batch_in_rounds(
     reason="HCCL cannot reduce float64, and float32 would round Megatron's start time by a minute.",
 )
 def all_reduce(
-    original: Callable[..., Any],
+    original: Call,
     tensor: torch.Tensor,
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,

@@ -4,17 +4,15 @@ import gzip
 import inspect
 import shutil
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch_npu
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 
 if "execution_trace_observer" not in inspect.signature(torch_npu.profiler.profile).parameters:
 

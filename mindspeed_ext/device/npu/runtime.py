@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch_npu import _C, npu
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 
 
 class _Generators(Sequence[torch.Generator]):

@@ -2,12 +2,11 @@
 
 import re
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.process_groups.summary import name_ranks
 
 PATCHES = PatchSet()
@@ -22,9 +21,7 @@ _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDic
 
 
 @PATCHES.wrap(*_COLLECTIVES, reason=_REASON)
-def name_group_at_start(
-    original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def name_group_at_start(original: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         work = original(group, *args, **kwargs)
     except RuntimeError as error:  # HCCL connects here, at a group's first collective
@@ -36,9 +33,7 @@ def name_group_at_start(
 
 
 @PATCHES.wrap("torch.distributed.Work.wait", reason=_REASON)
-def name_group_at_wait(
-    original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def name_group_at_wait(original: Call, work: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(work, *args, **kwargs)
     except RuntimeError as error:

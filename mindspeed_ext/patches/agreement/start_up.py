@@ -1,10 +1,11 @@
 """Gather what this rank was asked to do, and compare it with the others before groups are made."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
+
+import torch.distributed as dist
 
 from mindspeed_ext import __version__, settings
 from mindspeed_ext.agreement import values
@@ -13,7 +14,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches import release
 from mindspeed_ext.patches.process_groups import state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.spelling import nearest, normalize
 
@@ -31,7 +32,7 @@ _compared = False
     "megatron.training.arguments.add_megatron_arguments",
     reason="Errors name an argument by its flag.",
 )
-def keep_parser(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def keep_parser(original: Call, *args: Any, **kwargs: Any) -> Any:
     global _parser
     _parser = original(*args, **kwargs)
     return _parser
@@ -42,7 +43,7 @@ def keep_parser(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     reason="Ranks compare what they were given, not what is derived from it or from a sub-model.",
     order=2,
 )
-def keep_command_line(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def keep_command_line(original: Call, *args: Any, **kwargs: Any) -> Any:
     global _command_line, _compared
     given = bind(original, args, kwargs).arguments["args"]
     flags = {a.dest: a.option_strings for a in reversed(_parser._actions) if a.option_strings}
@@ -74,7 +75,7 @@ def _exempt(args: Namespace) -> set[str]:
     reason="Ranks with different flags or config files would drift apart or hang.",
     order=2,
 )
-def compare_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def compare_first(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     if not given.get("local_world_size"):  # which splits the world into jobs of their own
         _compare(given, given["distributed_timeout_minutes"])
@@ -85,7 +86,7 @@ def compare_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     "megatron.training.initialize._initialize_distributed",
     reason="A script that makes its own groups needs the ranks' settings compared too.",
 )
-def compare_if_not_yet(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def compare_if_not_yet(original: Call, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if not _compared:
         _compare({}, settings.get().distributed_timeout_minutes)
@@ -95,8 +96,6 @@ def compare_if_not_yet(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 def _compare(arguments: dict[str, Any], minutes: float) -> None:
     """`arguments` are the initializer's."""
     global _compared
-    import torch.distributed as dist
-
     from mindspeed_ext.agreement import rendezvous
 
     if dist.is_initialized() and (store := _store_with_peers()):
@@ -107,8 +106,6 @@ def _compare(arguments: dict[str, Any], minutes: float) -> None:
 
 def _store_with_peers() -> Any:
     """None in a world of one, and in a dry run where one process poses as a rank of many."""
-    import torch.distributed as dist
-
     store = base = dist.distributed_c10d._get_default_store()
     while isinstance(base, dist.PrefixStore):
         base = base.underlying_store

@@ -4,6 +4,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from mindspeed_ext.checkpoints import damage, index, matching
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints.context import Load
@@ -19,8 +22,6 @@ def require_whole(folder: Path) -> None:
 
 def read_common_state(load: Load) -> None:
     """On every rank: check the checkpoint's files, and read how its job was set up."""
-    import torch.distributed as dist
-
     folder = load.source.folder
     with failing_together():
         if not dist.is_initialized() or dist.get_rank() == 0 or not folder.is_dir():
@@ -93,8 +94,6 @@ def own_file(folder: Path) -> Path:
 
 def peek(path: Path, advice: str) -> Any:
     """The content of a file. Its tensors are mapped, and not read."""
-    import torch
-
     if not path.exists():
         raise ConfigError(f"cannot load the checkpoint: {path} is missing. {advice}")
     try:

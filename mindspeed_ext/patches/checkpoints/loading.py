@@ -29,12 +29,11 @@ from mindspeed_ext.patches.checkpoints.context import MODULE, Load, policy
 from mindspeed_ext.patches.checkpoints.resharding import SERIALIZATION, reading
 from mindspeed_ext.patches.dist_train import training as dist_train
 from mindspeed_ext.patches.high_availability import resume as rescue
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import holding, swapped
 from mindspeed_ext.utils.log import say
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 #: Set while Megatron's own function runs, for the steps that it calls back.
 _inside: ContextVar[Load] = ContextVar("inside")
 

@@ -6,6 +6,8 @@ Their number and order vary with the pipeline stage, and with expert parallelism
 
 from typing import Any
 
+import torch
+
 from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.utils.log import say_once
@@ -61,8 +63,6 @@ def _settings_for(group: State, saved: list[State]) -> State:
 
 def _carry_step(saved: State, own: State) -> None:
     """Torch's Adam counts steps for each parameter, and NVIDIA's for each group."""
-    import torch
-
     common = saved.get("state", {}).get("common_step")
     in_groups = [group["step"] for group in saved["param_groups"] if group.get("step")]
     step = int(max(in_groups, default=0) if common is None else common)

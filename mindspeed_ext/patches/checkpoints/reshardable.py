@@ -1,14 +1,13 @@
 """The distributed optimizer's fully reshardable format."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
@@ -29,7 +28,7 @@ def make_default(args: Namespace) -> None:
     reason="Given no format, the optimizer picks one that these releases cannot write.",
     since="0.16",
 )
-def default_to_reshardable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def default_to_reshardable(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     usual = "dp" if settings.get().dist_ckpt_optim_dp_reshardable else "fully"
     call.arguments["metadata"] = {
@@ -45,9 +44,7 @@ def default_to_reshardable(original: Callable[..., Any], *args: Any, **kwargs: A
     since="0.15",
     until="0.20",
 )
-def shard_at_unpadded_offsets(
-    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
-) -> Any:
+def shard_at_unpadded_offsets(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as undo:
         for buffer in self.buffers:
             undo.enter_context(swapped(buffer, param_index_map=_without_padding(buffer)))

@@ -1,7 +1,7 @@
 """`dist_checkpointing.load`, for checkpoints of any layout and of either kind of layers."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from mindspeed_ext.checkpoints import damage, index
 from mindspeed_ext.checkpoints.unpickling import UntrustedError
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints import keys, parameter_groups, unpickling
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.collectives import from_all_ranks
 
 PATCHES = PatchSet()
@@ -23,7 +23,7 @@ _SHARDS = "optimizer_shards"
     reason="Loading runs code from the checkpoint, misses tensors that are keyed otherwise, and "
     "gives every rank the optimizers and parameter groups of rank 0.",
 )
-def load_any_layout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load_any_layout(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given = call.arguments
     with reading(given["checkpoint_dir"]):
@@ -40,7 +40,7 @@ def load_any_layout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     ),
     reason="Loading runs code from the checkpoint, and its errors do not name the damaged file.",
 )
-def load_part(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load_part(original: Call, *args: Any, **kwargs: Any) -> Any:
     with reading(bind(original, args, kwargs).arguments["checkpoint_dir"]):
         return original(*args, **kwargs)
 
@@ -76,7 +76,7 @@ def _refuse_missing_tensors(given: dict[str, Any], contents: index.Index) -> Non
         )
 
 
-def _load_into_own_optimizers(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _load_into_own_optimizers(original: Call, call: inspect.BoundArguments) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 

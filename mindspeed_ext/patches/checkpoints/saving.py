@@ -3,11 +3,13 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import replacing, tracker
@@ -18,7 +20,7 @@ from mindspeed_ext.patches.checkpoints import rng_state
 from mindspeed_ext.patches.checkpoints.context import MODULE, is_wanted, policy
 from mindspeed_ext.patches.dist_train import colocated
 from mindspeed_ext.patches.high_availability import training as high_availability
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import failing_together
 from mindspeed_ext.utils.flags import flag
@@ -56,7 +58,7 @@ class Save:
     reason="Megatron writes over the last checkpoint, keeps one replica's RNG state, and knows "
     "nothing of sub-models.",
 )
-def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save_checkpoint(original: Call, *args: Any, **kwargs: Any) -> Any:
     save = Save(bind(original, args, kwargs).arguments)
     if not (save.given.get("save") or policy().save or save.given["non_persistent_ckpt"]):
         raise ConfigError(
@@ -74,7 +76,6 @@ def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 @contextmanager
 def _in_drafts(save: Save) -> Iterator[None]:
     """An iteration that has a folder already is written beside it, and then swapped in."""
-    import torch.distributed as dist
     from megatron.training.async_utils import maybe_finalize_async_save
 
     folder = save.folder
@@ -128,7 +129,7 @@ def _expecting_own_files() -> Iterator[None]:
     reason="A folder that cannot be written would be found only at the first save.",
     order=1,  # once for all sub-models
 )
-def try_writing_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def try_writing_first(original: Call, *args: Any, **kwargs: Any) -> Any:
     flags, names = settings.get(), ["ckpt_convert_save"]
     if not flags.skip_train:
         names += ["save", "non_persistent_global_ckpt_dir"]

@@ -1,6 +1,5 @@
 """The tied output layer of a last pipeline stage that also predicts further tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
@@ -8,7 +7,7 @@ from mindspeed_ext.checkpoints import matching
 from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints import formats, locating, unpickling
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -19,9 +18,7 @@ PATCHES = PatchSet()
     reason="With MTP, tied embeddings and PP, the last stage has an output weight that it never "
     "uses and that `torch_dist` cannot save, and loses part of the embedding's gradient.",
 )
-def without_unused_weight(
-    original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
-) -> Any:
+def without_unused_weight(original: Call, model: Any, *args: Any, **kwargs: Any) -> Any:
     is_tied = model.post_process and model.share_embeddings_and_output_weights
     if is_tied and getattr(model, "mtp_process", False):
         # Or fused accumulation would take the output layer's gradient for the whole of it.

@@ -3,7 +3,7 @@
 import builtins
 import io
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from mindspeed_ext.checkpoints import replacing, tracker
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.checkpoints.context import MODULE
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _IN_PLACE = "Megatron rewrites its tracker in place, where a kill or a full disk leaves it empty."
 
 
 @PATCHES.wrap(f"{MODULE}.get_checkpoint_name", reason="A second version is written to a draft.")
-def redirect_to_draft(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+def redirect_to_draft(original: Call, *args: Any, **kwargs: Any) -> str:
     return replacing.redirect(original(*args, **kwargs))
 
 
@@ -28,7 +28,7 @@ def redirect_to_draft(original: Callable[..., str], *args: Any, **kwargs: Any) -
     reason="The W&B log would record the draft's name.",
     until="0.21",
 )
-def record_final_name(original: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
+def record_final_name(original: Call, path: str, *args: Any, **kwargs: Any) -> Any:
     return original(replacing.final_name(path), *args, **kwargs)
 
 
@@ -53,9 +53,7 @@ def _writing_tracker(path: Path) -> Iterator[io.StringIO]:
     until=changes.MAYBE_MSC,
     aliases=False,
 )
-def open_file(
-    original: Callable[..., Any], path: Any, mode: str = "r", *args: Any, **kwargs: Any
-) -> Any:
+def open_file(original: Call, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if mode == "w" and Path(path).name == tracker.NAME and Path(path).parent.is_dir():
         return _writing_tracker(Path(path))
     return original(path, mode, *args, **kwargs)

@@ -3,15 +3,17 @@
 import io
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import IO, Any
 
+import torch
+
 from mindspeed_ext import device
 from mindspeed_ext.checkpoints import unpickling
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import holding, swapped
 
 PATCHES = PatchSet()
@@ -22,8 +24,6 @@ _restricted = ContextVar("restricted", default=False)
 @contextmanager
 def restricted() -> Iterator[None]:
     """torch reads `.metadata`, and Transformer Engine its `_extra_state`, with plain pickle."""
-    import torch
-
     if _restricted.get():
         yield
         return
@@ -58,10 +58,8 @@ def restricted() -> Iterator[None]:
     when=_restricted.get,
     aliases=False,
 )
-def load_known_data(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load_known_data(original: Call, *args: Any, **kwargs: Any) -> Any:
     """Where torch's own restricted reader is asked for, it stays."""
-    import torch
-
     forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")
     if kwargs.get("weights_only") or forced:
         with torch.serialization.safe_globals([(v, k) for k, v in unpickling.TORCH_NPU.items()]):
@@ -85,8 +83,6 @@ def load_storage(data: bytes) -> Any:
     reason="Small tensors, such as the loss scale, are saved with their device's name.",
     when=_restricted.get,
 )
-def restore_on_host(
-    original: Callable[..., Any], storage: Any, location: str, *args: Any, **kwargs: Any
-) -> Any:
+def restore_on_host(original: Call, storage: Any, location: str, *args: Any, **kwargs: Any) -> Any:
     is_our_device = location.partition(":")[0] == device.current().name
     return original(storage, location if is_our_device else "cpu", *args, **kwargs)

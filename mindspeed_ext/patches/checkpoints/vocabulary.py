@@ -1,6 +1,5 @@
 """Keep a resumed model's vocabulary padding, which Megatron derives from TP."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext import settings
@@ -9,7 +8,7 @@ from mindspeed_ext.checkpoints.sources import Kind
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.checkpoints import locating
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.utils.log import say_once
 
 PATCHES = PatchSet()
@@ -21,7 +20,7 @@ _BUILDER = "megatron.core.tokenizers.utils.build_tokenizer"
     moved={changes.CORE_TOKENIZERS: f"{_BUILDER}.vocab_size_with_padding"},
     reason="Padding rows take part in the softmax, so another number of them changes the loss.",
 )
-def pad_vocab_as_saved(original: Callable[..., int], tokens: int, *args: Any, **kwargs: Any) -> int:
+def pad_vocab_as_saved(original: Call, tokens: int, *args: Any, **kwargs: Any) -> int:
     padded, saved = original(tokens, *args, **kwargs), _saved_rows()
     if saved is None or saved < tokens or saved == padded:
         return padded

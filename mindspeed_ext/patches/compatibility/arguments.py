@@ -2,11 +2,10 @@
 
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 
 class Steps(Protocol):
@@ -37,7 +36,7 @@ def patches(steps: Steps) -> PatchSet:
         "megatron.training.arguments.add_megatron_arguments",
         reason="Adds our flags to Megatron's parser.",
     )
-    def add_arguments(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def add_arguments(original: Call, *args: Any, **kwargs: Any) -> Any:
         parser = original(*args, **kwargs)
         steps.register_args(parser)
         _join_parsing(parser, steps)
@@ -47,7 +46,7 @@ def patches(steps: Steps) -> PatchSet:
         "megatron.training.arguments.validate_args",
         reason="Validates our flags with Megatron's, and makes them the current settings.",
     )
-    def validate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def validate(original: Call, *args: Any, **kwargs: Any) -> Any:
         arguments = bind(original, args, kwargs).arguments["args"]
         steps.prepare_args(arguments)
         result = original(*args, **kwargs)
@@ -60,7 +59,7 @@ def patches(steps: Steps) -> PatchSet:
         since="0.17",
         until="0.21",
     )
-    def escape_help(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def escape_help(original: Call, *args: Any, **kwargs: Any) -> Any:
         parser = original(*args, **kwargs)
         for action in parser._actions:
             action.help = action.help and re.sub(r"%%|%(?!\()", "%%", action.help)

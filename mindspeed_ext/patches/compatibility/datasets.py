@@ -4,7 +4,6 @@ import importlib
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch.distributed as dist
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import release
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.utils.collectives import failing_together
 
 PATCHES = PatchSet()
@@ -55,7 +54,7 @@ def _make(library: Path) -> None:
     reason="Megatron loops forever over a split that has no tokens.",
 )
 def count_epochs(
-    original: Callable[..., int], self: Any, num_tokens_per_epoch: int, *args: Any, **kwargs: Any
+    original: Call, self: Any, num_tokens_per_epoch: int, *args: Any, **kwargs: Any
 ) -> int:
     if num_tokens_per_epoch:
         return original(self, num_tokens_per_epoch, *args, **kwargs)
@@ -71,7 +70,7 @@ def count_epochs(
     "megatron.core.datasets.gpt_dataset.GPTDataset._build_document_sample_shuffle_indices",
     reason="The dataset helpers abort on a split without documents, even one that nothing reads.",
 )
-def index_empty_split(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def index_empty_split(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self.num_samples or self.indices is None or len(self.indices):
         return original(self, *args, **kwargs)
     nothing = numpy.zeros(0, numpy.int32)
@@ -84,7 +83,7 @@ def index_empty_split(original: Callable[..., Any], self: Any, *args: Any, **kwa
     until="0.21",
     order=2,
 )
-def skip_empty_split(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+def skip_empty_split(original: Call, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.datasets.utils import Split
 
     split = getattr(dataset, "index_split", getattr(dataset, "split", None))
@@ -98,7 +97,7 @@ def skip_empty_split(original: Callable[..., Any], dataset: Any, *args: Any, **k
     order=1,
 )
 def stream_our_loader(
-    original: Callable[..., Any], dataset: Any, consumed_samples: int, *args: Any, **kwargs: Any
+    original: Call, dataset: Any, consumed_samples: int, *args: Any, **kwargs: Any
 ) -> Any:
     if not hasattr(dataset, "stream_from"):
         return original(dataset, consumed_samples, *args, **kwargs)

@@ -3,7 +3,6 @@
 import builtins
 import importlib.util
 import typing
-from collections.abc import Callable
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -14,7 +13,7 @@ import typing_extensions
 from mindspeed_ext import device
 from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -85,7 +84,7 @@ class _WithStandIn(SourceFileLoader):
 def _find_spec(
     importers: tuple[str, ...],
     stand_in: ModuleType,
-    original: Callable[..., ModuleSpec | None],
+    original: Call,
     cls: type[PathFinder],
     fullname: str,
     *args: Any,
@@ -99,7 +98,7 @@ def _find_spec(
 
 
 def _hide_cuda_only(
-    original: Callable[..., ModuleSpec | None],
+    original: Call,
     cls: type[PathFinder],
     fullname: str,
     *args: Any,

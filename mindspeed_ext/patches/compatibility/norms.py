@@ -1,13 +1,12 @@
 """Norm layers with the options that Megatron leaves to Transformer Engine and apex."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -39,7 +38,7 @@ class RMSNorm(_Gain, torch.nn.RMSNorm):
     moved={changes.CORE_OPS: "megatron.core.ops.norm.torch_norm.WrappedTorchNorm.__new__"},
     reason="Torch norms refuse sequence parallelism and a zero-centred gain.",
 )
-def build_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def build_norm(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     config = given["config"]
     norm: LayerNorm | RMSNorm

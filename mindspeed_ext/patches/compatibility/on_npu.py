@@ -1,11 +1,10 @@
 """The places where Megatron counts on NCCL's name, or on what a fork inherits from CUDA."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -18,9 +17,7 @@ def _on_hccl() -> bool:
     "megatron.training.dist_signal_handler.get_device",
     reason="`--exit-signal-handler` raises on a backend that is neither NCCL nor gloo.",
 )
-def signal_device(
-    original: Callable[..., Any], local_rank: int | None = None, *args: Any, **kwargs: Any
-) -> Any:
+def signal_device(original: Call, local_rank: int | None = None, *args: Any, **kwargs: Any) -> Any:
     if not _on_hccl():
         return original(local_rank, *args, **kwargs)
     return torch.device("npu" if local_rank is None else f"npu:{local_rank}")
@@ -30,7 +27,7 @@ def signal_device(
     "megatron.core.utils.StragglerDetector.configure",
     reason="`--log-straggler` would broadcast a CPU tensor over HCCL.",
 )
-def straggler_device(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def straggler_device(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if self.dev is not None and _on_hccl():
         self.dev = torch.cuda.current_device()
@@ -43,7 +40,7 @@ def straggler_device(original: Callable[..., Any], self: Any, *args: Any, **kwar
     until="0.20",
 )
 def preload_unpinned(
-    original: Callable[..., Any],
+    original: Call,
     write_buckets: Any,
     non_blocking: bool = True,
     *args: Any,

@@ -1,11 +1,10 @@
 """Code paths that assume Transformer Engine although nothing asked for it."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.device.packages import usable
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -38,7 +37,7 @@ if not usable("transformer_engine"):
     until="0.13",
 )
 def only_with_parameters(
-    original: Callable[..., None], model_params: list[Any], *args: Any, **kwargs: Any
+    original: Call, model_params: list[Any], *args: Any, **kwargs: Any
 ) -> None:
     if model_params:
         original(model_params, *args, **kwargs)
@@ -51,6 +50,6 @@ def only_with_parameters(
     until="0.20",
 )
 def without_fp8(
-    original: Callable[..., None], checkpoint: Any, fp8: Any = None, *args: Any, **kwargs: Any
+    original: Call, checkpoint: Any, fp8: Any = None, *args: Any, **kwargs: Any
 ) -> None:
     original(checkpoint, fp8 or None, *args, **kwargs)

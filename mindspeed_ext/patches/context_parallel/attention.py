@@ -1,6 +1,5 @@
 """Local attention over a sequence that several ranks share."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +15,7 @@ from mindspeed_ext.patches.context_parallel import limits
 from mindspeed_ext.patches.context_parallel.dropout import per_rank_rng
 from mindspeed_ext.patches.packing import document_bounds, end_to_end, on_host, side_by_side
 from mindspeed_ext.patches.process_groups import extra, state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.process_groups.groups import ContextGroups
 from mindspeed_ext.utils.attrs import swapped
 
@@ -25,9 +24,7 @@ _arranged = once_per_tensor(arrange)
 
 
 @PATCHES.wrap(f"{ATTENTION}.__init__", reason="Local attention asserts against CP.", order=1)
-def allow_context_parallel(
-    original: Callable[..., None], module: Any, *args: Any, **kwargs: Any
-) -> None:
+def allow_context_parallel(original: Call, module: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, (module, *args), kwargs)
     config = call.arguments["config"]
     layout = state.layout()
@@ -47,7 +44,7 @@ def allow_context_parallel(
     reason="Megatron indexes a list of cp_comm_type by a layer number that starts at 1.",
     until="0.17",
 )
-def kind_by_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+def kind_by_layer(original: Call, layer: Any, *args: Any, **kwargs: Any) -> None:
     config = bind(original, (layer, *args), kwargs).arguments["config"]
     kinds = config.cp_comm_type
     with swapped(config, cp_comm_type=[None, *kinds] if isinstance(kinds, list) else kinds):
@@ -84,7 +81,7 @@ def _attend(module: Any, given: dict[str, Any], groups: ContextGroups) -> Tensor
 
 
 @PATCHES.wrap(f"{ATTENTION}.forward", reason="Stock sees only this rank's keys.", order=1)
-def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+def forward(original: Call, module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if "context_kind" not in vars(module):
         return original(module, *args, **kwargs)
     given = bind(original, (module, *args), kwargs).arguments

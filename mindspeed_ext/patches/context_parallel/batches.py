@@ -1,6 +1,5 @@
 """Cutting packed batches among the ranks of a sequence, and averaging their losses."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,13 +9,13 @@ from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.attention import is_local
 from mindspeed_ext.patches.packing import packed_indices
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _UNCUT = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 
 
-def _cut_packed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _cut_packed(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core import parallel_state
 
     given = bind(original, args, kwargs).arguments
@@ -53,7 +52,7 @@ if not usable("transformer_engine"):
     reason="Each rank divides by its own token count, which a loss mask makes unequal.",
     since="0.16",
 )
-def one_mean_a_microbatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def one_mean_a_microbatch(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core import parallel_state
 
     call = bind(original, args, kwargs)

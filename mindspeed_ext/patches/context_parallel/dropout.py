@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.patches.process_groups import state
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _REPEATS = "All ranks of a sequence would draw the same noise."
@@ -47,7 +47,7 @@ def _on_own_tokens(device: torch.device, draw: Callable[..., Tensor], *args: Any
 @PATCHES.wrap(
     "megatron.core.fusions.fused_bias_dropout.get_bias_dropout_add", reason=_REPEATS, when=_is_split
 )
-def hidden_dropout(original: Callable[..., Any], training: bool, *args: Any, **kwargs: Any) -> Any:
+def hidden_dropout(original: Call, training: bool, *args: Any, **kwargs: Any) -> Any:
     add = original(training, *args, **kwargs)
     return partial(_drop_and_add, add) if training else add
 
@@ -69,9 +69,7 @@ class _Dropout(torch.nn.Dropout):
     reason=_REPEATS,
     when=_is_split,
 )
-def embedding_dropout(
-    original: Callable[..., None], embedding: Any, *args: Any, **kwargs: Any
-) -> None:
+def embedding_dropout(original: Call, embedding: Any, *args: Any, **kwargs: Any) -> None:
     original(embedding, *args, **kwargs)
     embedding.embedding_dropout = _Dropout(embedding.embedding_dropout.p)
 
@@ -81,9 +79,7 @@ def embedding_dropout(
     reason=_REPEATS,
     when=_is_split,
 )
-def router_jitter(
-    original: Callable[..., Tensor], router: Any, *args: Any, **kwargs: Any
-) -> Tensor:
+def router_jitter(original: Call, router: Any, *args: Any, **kwargs: Any) -> Tensor:
     draw = partial(original, router, *args, **kwargs)
     jitters = router.config.moe_input_jitter_eps is not None
     return _on_own_tokens(router.weight.device, draw) if jitters else draw()

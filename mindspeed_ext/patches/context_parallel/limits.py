@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import site
 from mindspeed_ext.process_groups.divisibility import require_divisible
@@ -11,7 +13,6 @@ from mindspeed_ext.rules import book
 
 def check_module(module: Any, groups: ContextGroups) -> None:
     """For a model built in code: the rules, and the sizes that only its config gives."""
-    import torch.distributed as dist
     from megatron.core import parallel_state
 
     config = module.config

@@ -4,7 +4,6 @@ import copy
 import io
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -17,7 +16,7 @@ from mindspeed_ext.patches import site
 from mindspeed_ext.patches.dist_train import samplers, switching
 from mindspeed_ext.patches.dist_train.optimizer import OVERLAPS
 from mindspeed_ext.patches.process_groups import state as groups
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say
 
@@ -31,7 +30,7 @@ _REFUSALS = (AssertionError, ValueError, RuntimeError, ZeroDivisionError)
     "megatron.training.arguments.parse_args",
     reason="Adds `--mm-model`, unless the script does.",
 )
-def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def parse_args(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     provider, ours = call.arguments["extra_args_provider"], False
 
@@ -53,7 +52,7 @@ def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     reason="Validates every sub-model's arguments on every rank, and keeps this rank's.",
     order=1,
 )
-def validate(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
+def validate(original: Call, *positional: Any, **keywords: Any) -> Any:
     from megatron.training.arguments import core_transformer_config_from_args
 
     call = bind(original, positional, keywords)

@@ -2,14 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _TRAINING = "megatron.training.training"
@@ -57,7 +57,7 @@ def without_groups(arguments: dict[str, Any]) -> dict[str, Any]:
     f"{_TRAINING}.setup_model_and_optimizer",
     reason="Builds and loads each sub-model that shares this rank, before the one that owns it.",
 )
-def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def set_up(original: Call, *args: Any, **kwargs: Any) -> Any:
     session, given = state.require_session(), bind(original, args, kwargs).arguments
     if given["model_provider_func"] is None:
         raise ConfigError("sub-models that share ranks need a model_provider function.")
@@ -127,7 +127,7 @@ def _drive(scheduler: Any, others: list[Any]) -> None:
     f"{_TRAINING}.build_train_valid_test_data_iterators",
     reason="Each sub-model on this rank reads its own share of the samples.",
 )
-def data_iterators(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def data_iterators(original: Call, *args: Any, **kwargs: Any) -> Any:
     owner, made = original(*args, **kwargs), []  # first: with all ranks, it builds the caches
     for name in _names():
         with state.use(name), state.as_default_group():

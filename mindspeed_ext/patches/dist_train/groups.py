@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext import settings
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import SubModel
@@ -12,7 +14,7 @@ from mindspeed_ext.dist_train.placement import Placement
 from mindspeed_ext.patches import site
 from mindspeed_ext.patches.dist_train import switching
 from mindspeed_ext.patches.process_groups import state as groups
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.rules import book
 from mindspeed_ext.utils.attrs import swapped
 
@@ -27,9 +29,7 @@ _NOT_THEIRS = dict.fromkeys(("num_attention_heads", "num_experts", "hccl_group_b
     when=state.is_on,
     order=1,
 )
-def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    import torch.distributed as dist
-
+def initialize(original: Call, *args: Any, **kwargs: Any) -> Any:
     if not dist.is_initialized() or state.is_running():
         return original(*args, **kwargs)  # which says so
     arguments, rank = bind(original, args, kwargs).arguments, dist.get_rank()
@@ -67,7 +67,6 @@ def _placement(arguments: dict[str, Any], world_size: int, rank: int) -> Placeme
 @contextmanager
 def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
     """torch needs every rank to create every group, so outsiders pose as the first member."""
-    import torch.distributed as dist
 
     def posing(ask: Callable[..., int], answer: int) -> Callable[..., int]:
         return lambda group=None: answer if group is None else ask(group)
@@ -83,7 +82,6 @@ def _as_world(model: SubModel, ranks: range, rank: int) -> Iterator[None]:
 
 
 def _begin(placement: Placement, rank: int, switch: switching.GlobalsSwapper) -> None:
-    import torch.distributed as dist
     from megatron.core import parallel_state
 
     from mindspeed_ext.dist_train.pipeline import Pipeline
@@ -110,7 +108,7 @@ def _begin(placement: Placement, rank: int, switch: switching.GlobalsSwapper) ->
     reason="Forgets the sub-models' groups with Megatron's.",
     when=state.is_running,
 )
-def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def destroy(original: Call, *args: Any, **kwargs: Any) -> None:
     state.session = None
     original(*args, **kwargs)
 
@@ -121,7 +119,7 @@ def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     reason="Sub-models time different things, so a timer's barrier must not span them.",
     when=state.is_running,
 )
-def own_barrier(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def own_barrier(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self._barrier_group is not None:
         return original(self, *args, **kwargs)
     with swapped(self, _barrier_group=state.get_subworld_group()):

@@ -1,7 +1,6 @@
 """One gradient norm and one overflow decision for all sub-models, and no optimizer if frozen."""
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.config import SubModel
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import from_all_ranks
 
@@ -36,7 +35,7 @@ _SHARED = (
     "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.__init__",
     reason="Frozen sub-models get no gradient buffers, and encoders may skip a microbatch.",
 )
-def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def wrap_model(original: Call, *args: Any, **kwargs: Any) -> None:
     session, call = state.require_session(), bind(original, args, kwargs)
     given = call.arguments
     if session.model.forward_only:
@@ -55,7 +54,7 @@ def wrap_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     "megatron.core.optimizer.get_megatron_optimizer",
     reason="Joins the sub-models' norms and overflow checks; a frozen one gets an empty optimizer.",
 )
-def get_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def get_optimizer(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.optimizer import ChainedOptimizer
 
     session, config = state.require_session(), bind(original, args, kwargs).arguments["config"]

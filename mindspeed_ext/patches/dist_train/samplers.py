@@ -10,7 +10,7 @@ from mindspeed_ext.dist_train import samples, state
 from mindspeed_ext.dist_train.batches import Batches
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.utils.collectives import from_all_ranks
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.log import say_once
@@ -29,7 +29,7 @@ _ROUTER_SETTINGS = ("moe_z_loss_coeff", "moe_expert_capacity_factor")
     reason="The sampler's order depends on DP, which would part samples from their images.",
     since=changes.TRAINING_SAMPLERS,
 )
-def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def one_order(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     _follow_one_order(self)
 
@@ -40,7 +40,7 @@ def one_order(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
     until=changes.TRAINING_SAMPLERS,
     aliases=False,
 )
-def one_order_in_legacy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def one_order_in_legacy(original: Call, *args: Any, **kwargs: Any) -> Any:
     loader = original(*args, **kwargs)
     if loader is not None and settings.get().dataloader_type == "cyclic":
         _follow_one_order(loader.batch_sampler)
@@ -59,7 +59,7 @@ def _follow_one_order(sampler: Any) -> None:
     f"{_TRAINING}.build_train_valid_test_data_loaders",
     reason="Balances each global batch of a training set that has `sample_cost`.",
 )
-def balance_global_batches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def balance_global_batches(original: Call, *args: Any, **kwargs: Any) -> Any:
     loaders = original(*args, **kwargs)
     cost = getattr(getattr(loaders[0], "dataset", None), "sample_cost", None)
     _check_agreement([] if loaders[0] is None else [cost is not None])

@@ -1,6 +1,6 @@
 """Megatron's training loop: its seeds, its log and its checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.dist_train import colocated
 from mindspeed_ext.patches.dist_train.optimizer import total
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 from mindspeed_ext.utils.collectives import failing_together
 
@@ -24,26 +24,26 @@ _TRAINING = "megatron.training.training"
     since=changes.RUN_CONFIG,
     when=state.is_on,
 )
-def model_world_size(original: Callable[..., Any], self: Any) -> int:
+def model_world_size(original: Call, self: Any) -> int:
     return state.get_dist_model_config().world_size
 
 
 @PATCHES.wrap(f"{_TRAINING}.evaluate", reason="Non-loss data would run on the last rank alone.")
-def evaluate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def evaluate(original: Call, *args: Any, **kwargs: Any) -> Any:
     if bind(original, args, kwargs).arguments["process_non_loss_data_func"] is not None:
         raise ConfigError("--dist-train does not support process_non_loss_data_func.")
     return original(*args, **kwargs)
 
 
 @PATCHES.wrap(f"{_TRAINING}.training_log", reason="A frozen sub-model has no learning rate.")
-def training_log(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def training_log(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     call.arguments["learning_rate"] = call.arguments["learning_rate"] or 0.0
     return original(*call.args, **call.kwargs)
 
 
 @PATCHES.wrap(f"{_TRAINING}.calc_params_l2_norm", reason="The logged norm is the whole model's.")
-def parameter_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def parameter_norm(original: Call, *args: Any, **kwargs: Any) -> Any:
     session, given = state.require_session(), bind(original, args, kwargs).arguments
     with state.as_default_group():
         norm = original(*args, **kwargs)
@@ -74,7 +74,7 @@ def loading_in_own_group() -> Iterator[None]:
     "megatron.training.initialize._set_random_seed",
     reason="Sub-models of one shape would start from the same weights, and drop alike.",
 )
-def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def own_seed(original: Call, *args: Any, **kwargs: Any) -> None:
     given = bind(original, args, kwargs).arguments
     seed = given["seed_"]
     for model in state.require_session().local_models:
@@ -88,7 +88,7 @@ def own_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     "megatron.core.datasets.blended_megatron_dataset_builder.BlendedMegatronDatasetBuilder.build",
     reason="Megatron cuts samples by sequence length, and only rank 0 writes their index.",
 )
-def one_sequence_length(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def one_sequence_length(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     config = state.require_config()
     if len({model.args.get("seq_length") for model in config.models}) > 1:
         raise ConfigError(

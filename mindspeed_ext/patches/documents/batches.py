@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_ext import settings
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 #: A batch may hold this [b, s] boolean tensor, True at each document's last token.
@@ -72,7 +72,7 @@ def _end_tokens(batch: Mapping[str, Any]) -> Tensor | None:
     f"{_DATASETS}._get_ltor_masks_and_position_ids",
     reason="Only this function sees a sample's tokens before the padding token is overwritten.",
 )
-def note_ends(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def note_ends(original: Call, *args: Any, **kwargs: Any) -> Any:
     global _latest_ends
     given = bind(original, args, kwargs).arguments
     _latest_ends = given["data"] == given["eod_token"]
@@ -83,7 +83,7 @@ def note_ends(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     f"{_DATASETS}.GPTDataset.__getitem__",
     reason="Where the padding token also ends documents, it turns those ends into token 0.",
 )
-def keep_ends(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+def keep_ends(original: Call, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     """It goes by the dataset's config: a worker that was not forked has no settings."""
     sample, config = original(dataset, *args, **kwargs), dataset.config
     if config.reset_attention_mask and dataset._pad_token_id == config.tokenizer.eod:

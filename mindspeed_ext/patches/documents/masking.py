@@ -3,7 +3,6 @@
 They are a 1-D integer tensor on the host, so recomputation keeps them as it would keep the mask.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +14,7 @@ from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.attention import ATTENTION
 from mindspeed_ext.patches.documents import batches, relay
 from mindspeed_ext.patches.packing import document_bounds, end_to_end, side_by_side
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _CORE = "megatron.core"
@@ -42,7 +41,7 @@ def _is_decoder(block: Any) -> bool:
 @PATCHES.wrap(
     f"{_CORE}.models.gpt.gpt_model.GPTModel.build_schedule_plan", reason=_REASON, since="0.14"
 )
-def pass_bounds_as_mask(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+def pass_bounds_as_mask(original: Call, block: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, (block, *args), kwargs)
     others = "attention_mask", "packed_seq_params", "inference_context", "inference_params"
     if all(call.arguments.get(name) is None for name in others) and _is_decoder(block):
@@ -59,9 +58,7 @@ def pass_bounds_as_mask(original: Callable[..., Any], block: Any, *args: Any, **
 @PATCHES.wrap(
     f"{ATTENTION}.forward", reason="Stock attention takes one document at a time.", order=-1
 )
-def attend_per_document(
-    original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any
-) -> Tensor:
+def attend_per_document(original: Call, module: Any, *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, (module, *args), kwargs)
     given, names = call.arguments, ("query", "key", "value")
     query = given["query"]

@@ -1,6 +1,5 @@
 """Datasets that pack sequences themselves: the stages and ranks that Megatron leaves out."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,7 @@ from mindspeed_ext import device, settings
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.documents import batches, relay
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _GPT = "megatron.core.models.gpt.gpt_model.GPTModel"
@@ -30,7 +29,7 @@ _GPT = "megatron.core.models.gpt.gpt_model.GPTModel"
     since=changes.PACKED_BATCHES,
     when=batches.loses_packing,
 )
-def with_packing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_packing(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.packed_seq_params import PackedSeqParams
 
     call, bounds = bind(original, args, kwargs), relay.bounds.get()
@@ -50,7 +49,7 @@ def with_packing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     until=changes.PACKED_MIDDLE_STAGES,
     when=lambda: batches.is_packed() and not getattr(settings.get(), "hybrid_context_parallel", 0),
 )
-def own_max_seqlen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def own_max_seqlen(original: Call, *args: Any, **kwargs: Any) -> Any:
     def without(data: Any) -> Any:
         yield {name: value for name, value in next(data).items() if name != "max_seqlen"}
 
@@ -67,7 +66,7 @@ def own_max_seqlen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     reason="Under inter-document masking middle stages read a dataset that they never build.",
     since="0.19",
 )
-def build_on_every_stage(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def build_on_every_stage(original: Call, *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     is_built = call.arguments["is_built_on_rank"]
     knows_packing = "is_packed_sequence" in getattr(is_built, "keywords", ())

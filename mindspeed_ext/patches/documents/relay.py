@@ -6,7 +6,7 @@ laid end to end, and stay on the host.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from itertools import chain, islice
 from typing import Any
@@ -18,7 +18,7 @@ from mindspeed_ext import device
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches.documents import batches
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
@@ -33,7 +33,7 @@ bounds: ContextVar[list[int] | None] = ContextVar("bounds", default=None)
     reason="Stages that read no data do not know where documents end.",
     when=batches.has_bounds,
 )
-def schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def schedule(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given, data = call.arguments, call.arguments["data_iterator"]
     by_chunk = isinstance(data, list)
@@ -44,7 +44,7 @@ def schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def with_bounds(step: Callable[..., Any], data: Any, count: int) -> tuple[Callable[..., Any], Any]:
+def with_bounds(step: Call, data: Any, count: int) -> tuple[Call, Any]:
     """A forward step that sets `bounds`, and the first chunk's iterator, for `count` microbatches.
 
     All ranks of a model's replica call this together.

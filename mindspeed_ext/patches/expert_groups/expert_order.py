@@ -1,12 +1,13 @@
 """Correct the places where Megatron takes a group's rank order to be its own."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext.patches import site
 from mindspeed_ext.patches.process_groups import state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.rules import book
 from mindspeed_ext.utils.attrs import holding
 
@@ -31,7 +32,7 @@ def _experts_moved() -> bool:
     reason="Marks the gather of token counts, which it reads as [EP, expert TP].",
     when=_ep_inside_tp,
 )
-def preprocess(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def preprocess(original: Call, *args: Any, **kwargs: Any) -> Any:
     with holding(_counting_tokens, True):
         return original(*args, **kwargs)
 
@@ -41,7 +42,7 @@ def preprocess(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     reason="torch sorts a group's ranks, so token counts arrive as [expert TP, EP].",
     when=_counting_tokens.get,
 )
-def gather_token_counts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def gather_token_counts(original: Call, *args: Any, **kwargs: Any) -> Any:
     _, layout = state.require_layout("--expert-parallel-order")
     counts = original(*args, **kwargs)
     return counts.view(layout.etp, layout.ep, -1).transpose(0, 1).reshape(counts.shape)
@@ -61,9 +62,7 @@ def refuse_flex(*args: Any, **kwargs: Any) -> None:
     reason="Checkpoints name expert optimizer state by group rank, which another order changes.",
     when=_experts_moved,
 )
-def name_state_by_shard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    import torch.distributed as dist
-
+def name_state_by_shard(original: Call, *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     expert_groups = [group for desc, group in state.created if "EXPERT_DATA" in (desc or "")]
     if call.arguments["data_parallel_group"] in expert_groups:

@@ -3,16 +3,18 @@
 import gc
 import importlib
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, release, site
 from mindspeed_ext.patches.process_groups import lifetime, state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.process_groups import flags
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.rules import book
@@ -40,7 +42,7 @@ _layers: "weakref.WeakKeyDictionary[Any, state.Setup | None]" = weakref.WeakKeyD
     "megatron.core.transformer.moe.moe_layer.BaseMoELayer.__init__",
     reason="Expert groups cannot be rebuilt under a layer that uses them.",
 )
-def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def note_layer(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     _layers[self] = state.current
 
@@ -49,7 +51,7 @@ def note_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
     "megatron.core.tensor_parallel.random.model_parallel_cuda_manual_seed",
     reason="Expert weights are drawn from a seed that depends on the expert ranks.",
 )
-def note_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def note_seed(original: Call, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     if state.current:
         given = bind(original, args, kwargs).arguments
@@ -103,8 +105,6 @@ def _resized(old: Layout, ep: int, expert_tp: int | None, order: str | None) -> 
 
 def _vote(setup: state.Setup, wanted: list[int]) -> tuple[bool, bool]:
     """Whether any rank has a model on the expert groups, and whether all want the same."""
-    import torch
-
     if _layers:
         gc.collect()  # a model that was dropped may still be in a reference cycle
     built = any(built_on is setup for built_on in _layers.values())
@@ -115,8 +115,6 @@ def _vote(setup: state.Setup, wanted: list[int]) -> tuple[bool, bool]:
 
 
 def _rebuild(layout: Layout) -> None:
-    import torch.distributed as dist
-
     megatron = importlib.import_module(state.MODULE)
     rank, successors = dist.get_rank(), {}
     for desc, old in list(state.created):

@@ -10,7 +10,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import site
 from mindspeed_ext.patches.compatibility import nvidia_flags
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.rules import book
 
 _BASE = "megatron.core.model_parallel_config.ModelParallelConfig"
@@ -116,7 +116,7 @@ def patches(flags: Flags) -> PatchSet:
         "megatron.core.transformer.transformer_config.TransformerConfig.__post_init__",
         reason="Turns away from NVIDIA's kernels, and refuses a config that breaks a rule.",
     )
-    def adapt_new(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    def adapt_new(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
         adapt(self)
         original(self, *args, **kwargs)
 
@@ -124,7 +124,7 @@ def patches(flags: Flags) -> PatchSet:
         "megatron.core.transformer.transformer_block.TransformerBlock.__init__",
         reason="Frameworks change a config after it is built.",
     )
-    def adapt_changed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def adapt_changed(original: Call, *args: Any, **kwargs: Any) -> None:
         adapt(bind(original, args, kwargs).arguments["config"])
         original(*args, **kwargs)
 
@@ -133,7 +133,7 @@ def patches(flags: Flags) -> PatchSet:
         "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.__init__",
         reason="Refuses an optimizer's or DDP's config that breaks a rule.",
     )
-    def check_configs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_configs(original: Call, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if dataclasses.is_dataclass(value) and not hasattr(value, "num_layers"):
                 _check(value)

@@ -1,14 +1,13 @@
 """All that we use of MindSpeed: whether its adaptor is loaded, and that adaptor's `repatch`."""
 
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, targets
+from mindspeed_ext.patching import Call, PatchSet, targets
 
 PATCHES = PatchSet()
 ADAPTOR = "mindspeed.megatron_adaptor"
@@ -52,7 +51,7 @@ class _TooLate(SourceFileLoader):
     reason="MindSpeed's adaptor cannot go on top of ours.",
 )
 def refuse_late_adaptor(
-    original: Callable[..., ModuleSpec | None],
+    original: Call,
     cls: type[PathFinder],
     fullname: str,
     *args: Any,

@@ -5,12 +5,11 @@ The bridges that frameworks load Hugging Face weights with know only those names
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.device.packages import usable
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _SPECS = "megatron.core.models.gpt.gpt_layer_specs"
@@ -45,7 +44,7 @@ def rename(layer: Any, grouped: bool) -> None:
         mlp.experts = _with_class(mlp.experts, te_layers.GroupedMLP)
 
 
-def layer_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def layer_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.models.gpt import gpt_layer_specs
 
     given = bind(original, args, kwargs).arguments
@@ -60,11 +59,11 @@ def layer_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return spec
 
 
-def layer_submodules(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def layer_submodules(original: Call, *args: Any, **kwargs: Any) -> Any:
     return layer_spec(original, *args, **kwargs).submodules
 
 
-def block_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def block_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given, config = call.arguments, call.arguments["config"]
     if not given["use_transformer_engine"]:
@@ -76,13 +75,13 @@ def block_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return block
 
 
-def mtp_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def mtp_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     call.arguments["use_transformer_engine"] = False
     return original(*call.args, **call.kwargs)
 
 
-def ungrouped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def ungrouped(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     call.arguments["moe_grouped_gemm"] = False
     return original(**call.arguments)

@@ -1,6 +1,5 @@
 """Megatron's CLIP and LLaVA, on local layers."""
 
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from mindspeed_ext.device.packages import usable
 from mindspeed_ext.patches.frameworks import te_specs
 from mindspeed_ext.patches.packing import packed_indices
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _VISION = "megatron.core.models.vision"
@@ -22,7 +21,7 @@ _LLAVA = "megatron.core.models.multimodal"
     reason="An image's patches would attend only to those before them.",
     until="0.19",
 )
-def attend_to_all_patches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def attend_to_all_patches(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.enums import AttnMaskType
 
     spec = original(*args, **kwargs)
@@ -30,7 +29,7 @@ def attend_to_all_patches(original: Callable[..., Any], *args: Any, **kwargs: An
     return spec
 
 
-def with_local_norms(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def with_local_norms(original: Call, *args: Any, **kwargs: Any) -> None:
     from mindspeed_ext.patches.frameworks.te_layers import torch_norm
 
     call = bind(original, args, kwargs)
@@ -41,7 +40,7 @@ def with_local_norms(original: Callable[..., None], *args: Any, **kwargs: Any) -
     original(*call.args, **call.kwargs)
 
 
-def vit_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def vit_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.models.vision.vit_layer_specs import get_vit_layer_with_local_spec
 
     spec = get_vit_layer_with_local_spec(*args, **kwargs)
@@ -49,7 +48,7 @@ def vit_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return spec
 
 
-def decoder_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def decoder_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
     return get_gpt_layer_with_transformer_engine_spec(**bind(original, args, kwargs).arguments)
@@ -58,7 +57,7 @@ def decoder_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 @PATCHES.wrap(
     f"{_LLAVA}.llava_spec.decoder_model_with_local_default_spec", reason="LLaVA drops QK norms."
 )
-def local_decoder_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def local_decoder_spec(original: Call, *args: Any, **kwargs: Any) -> Any:
     spec = original(*args, **kwargs)
     if bind(original, args, kwargs).arguments["qk_layernorm"]:
         attention = spec.submodules.self_attention.submodules

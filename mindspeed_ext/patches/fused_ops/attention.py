@@ -11,7 +11,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.patches.attention import ATTENTION, dropout_rng, is_causal, options, unsupported
 from mindspeed_ext.patches.packing import attend_packed, document_bounds, end_to_end, side_by_side
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -35,7 +35,7 @@ def _masking(module: Any, mask: Tensor | None, query: Tensor, key: Tensor) -> di
     f"{ATTENTION}.forward",
     reason="Stock stores every attention score and refuses packed sequences.",
 )
-def forward(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+def forward(original: Call, module: Any, *args: Any, **kwargs: Any) -> Tensor:
     given = bind(original, (module, *args), kwargs).arguments
     query, key, value, packing = (given[n] for n in ("query", "key", "value", "packed_seq_params"))
     if lacking := unsupported(module, given):

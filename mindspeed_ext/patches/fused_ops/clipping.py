@@ -1,6 +1,5 @@
 """The gradient norm and clipping, on stretches of the gradients' buffers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_ext.ops import flat
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _CLIP = "megatron.core.optimizer.clip_grads"
@@ -23,7 +22,7 @@ def _are_plain(grads: Any) -> bool:
     f"{_CLIP}.get_grad_norm_fp32",
     reason="Without Transformer Engine or apex, the host waits for each parameter's norm.",
 )
-def grad_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def grad_norm(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     grads = given["grads_for_norm"]
     if given["norm_type"] != 2 or not _are_plain(grads):
@@ -41,7 +40,7 @@ def grad_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     f"{_CLIP}.clip_grad_by_total_norm_fp32",
     reason="Without Transformer Engine or apex, each gradient is scaled into a copy and back.",
 )
-def clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def clip(original: Call, *args: Any, **kwargs: Any) -> None:
     given = bind(original, args, kwargs).arguments
     name = "decoupled_grad" if given["use_decoupled_grad"] else "grad"
     grads = [g for param in given["parameters"] if (g := getattr(param, name, None)) is not None]

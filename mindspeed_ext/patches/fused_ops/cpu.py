@@ -4,13 +4,12 @@ import ctypes
 import functools
 import mmap
 import platform
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from mindspeed_ext.ops.portable.precision import matmul_dtype
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -22,7 +21,7 @@ _HUGE_PAGE_BYTES = 1 << 30
     "megatron.core.transformer.transformer_block.TransformerBlock.__init__",
     reason="glibc returns large tensors to the system, so every step faults their pages in again.",
 )
-def keep_freed_memory(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def keep_freed_memory(original: Call, *args: Any, **kwargs: Any) -> None:
     if platform.libc_ver()[0] == "glibc":
         _tune_heap()
     original(*args, **kwargs)
@@ -46,7 +45,7 @@ def _tune_heap() -> None:
     "megatron.core.tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce",
     reason="Without half-precision instructions, an fp32 product is many times faster.",
 )
-def widen_linear(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def widen_linear(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     x = args[0] if args else kwargs["input"]
     dtype = matmul_dtype(x)
     if dtype == x.dtype:

@@ -1,6 +1,5 @@
 """The experts and their router through `ops.grouped_linear`, on their own parameters."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.patches.fused_ops import main_grads, mlp
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _DDP = "megatron.core.distributed.distributed_data_parallel"
@@ -72,7 +71,7 @@ def _grouped(layers: list[Any], counts: list[int], x: Tensor) -> tuple[Tensor, T
     reason="Stock runs one small MLP after another.",
 )
 def forward(
-    original: Callable[..., Any],
+    original: Call,
     module: Any,
     permuted_local_hidden_states: Tensor,
     tokens_per_expert: Tensor,
@@ -96,9 +95,7 @@ def forward(
     "megatron.core.transformer.moe.router.Router.gating",
     reason="Gradient-accumulation fusion leaves out the router's weight.",
 )
-def gating(
-    original: Callable[..., Tensor], router: Any, input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def gating(original: Call, router: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     weight, config = router.weight, router.config
     plain = (
         config.gradient_accumulation_fusion

@@ -1,13 +1,12 @@
 """The vocabulary-parallel loss through `ops.cross_entropy`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _REASON = "Stock keeps an fp32 copy of the logits and makes three collective calls."
@@ -25,7 +24,7 @@ _REASON = "Stock keeps an fp32 copy of the logits and makes three collective cal
     reason=_REASON,
     since=changes.CORE_OPS,
 )
-def cross_entropy(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def cross_entropy(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     from megatron.core.parallel_state import get_tensor_model_parallel_group
 
     given = bind(original, args, kwargs).arguments

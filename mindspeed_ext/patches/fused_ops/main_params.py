@@ -1,6 +1,5 @@
 """Copies between a half-precision model and its fp32 main parameters, a stretch at a time."""
 
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from mindspeed_ext.ops import flat
 from mindspeed_ext.patches.fused_ops.main_grads import is_plain
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _SHARDED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
@@ -48,7 +47,7 @@ def _own_part(optimizer: Any, param: Tensor, whole: Tensor) -> Tensor:
     f"{_REPLICATED}._copy_model_grads_to_main_grads",
     reason=_REASON,
 )
-def widen_grads(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def widen_grads(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
     if (
         not pairs
@@ -64,7 +63,7 @@ def widen_grads(original: Callable[..., None], optimizer: Any, *args: Any, **kwa
 
 
 @PATCHES.wrap(f"{_REPLICATED}._copy_main_params_to_model_params", reason=_REASON)
-def narrow_params(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def narrow_params(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
     if pairs is None or args or kwargs:
         return original(optimizer, *args, **kwargs)
@@ -75,7 +74,7 @@ def narrow_params(original: Callable[..., None], optimizer: Any, *args: Any, **k
 
 
 @PATCHES.wrap(f"{_SHARDED}._copy_main_params_to_model_params", reason=_REASON)
-def narrow_shards(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def narrow_shards(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
     if pairs is None or args or kwargs:
         return original(optimizer, *args, **kwargs)

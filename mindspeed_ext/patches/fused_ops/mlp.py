@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext import ops
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -58,7 +58,7 @@ def feed_forward(
     reason="Stock SwiGLU keeps its intermediates, and is fused only by `torch.compile`.",
 )
 def forward(
-    original: Callable[..., Any],
+    original: Call,
     mlp: Any,
     hidden_states: Tensor,
     per_token_scale: Tensor | None = None,

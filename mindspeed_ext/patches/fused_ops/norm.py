@@ -1,13 +1,12 @@
 """RMSNorm through `ops.rms_norm`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.patches.fused_ops import main_grads
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -16,7 +15,7 @@ PATCHES = PatchSet()
     "mindspeed_ext.patches.compatibility.norms.RMSNorm.forward",
     reason="Torch's RMSNorm is a chain of small kernels on most devices.",
 )
-def forward(original: Callable[..., Tensor], norm: Any, x: Tensor) -> Tensor:
+def forward(original: Call, norm: Any, x: Tensor) -> Tensor:
     gain = norm.gain()
     buffers = main_grads.of([gain]) if norm.gradient_accumulation_fusion else None
     grad_buffer = buffers[0] if buffers else None

@@ -4,7 +4,6 @@ Torch still creates and owns the state, so `state_dict` and checkpoints do not c
 place in memory does: it follows the gradients' buffer, so that neighbours are updated together.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.nn import Parameter
 
 from mindspeed_ext import ops
 from mindspeed_ext.ops import flat
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
@@ -26,7 +25,7 @@ _VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "ha
     "megatron.core.optimizer.optimizer.MixedPrecisionOptimizer.step_with_ready_grads",
     reason="Marks Megatron's step, so that the program's other optimizers are left alone.",
 )
-def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def step(original: Call, *args: Any, **kwargs: Any) -> Any:
     with holding(_in_megatron_step, True):
         return original(*args, **kwargs)
 
@@ -35,7 +34,7 @@ def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     "torch.optim.adam.adam",
     reason="Without Transformer Engine or apex, Megatron falls back to torch's unfused Adam.",
 )
-def adam(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def adam(original: Call, *args: Any, **kwargs: Any) -> None:
     given = bind(original, args, kwargs).arguments
     if not (
         _in_megatron_step.get()

@@ -1,6 +1,5 @@
 """Both token dispatchers' permutation through `ops.permute` and `ops.unpermute`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from mindspeed_ext import ops
 from mindspeed_ext.ops.portable.permutation import expert_major_entries
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _UTILS = "megatron.core.transformer.moe.moe_utils"
@@ -23,7 +22,7 @@ class _TopKCount(int):
     "megatron.core.transformer.moe.token_dispatcher.MoEAlltoAllTokenDispatcher.preprocess",
     reason="Only the dispatcher knows, without asking the device, that no token is dropped.",
 )
-def mark_dropless(original: Callable[..., Any], dispatcher: Any, *args: Any, **kwargs: Any) -> Any:
+def mark_dropless(original: Call, dispatcher: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(dispatcher, *args, **kwargs)
     if isinstance(dispatcher.num_out_tokens, int) and not dispatcher.drop_and_pad:
         dispatcher.num_out_tokens = _TopKCount(dispatcher.num_out_tokens)
@@ -36,7 +35,7 @@ def _is_special(given: dict[str, Any]) -> bool:
 
 
 @PATCHES.wrap(f"{_UTILS}.permute", reason=_REASON)
-def permute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def permute(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     if _is_special(given):
         return original(*args, **kwargs)
@@ -56,7 +55,7 @@ def permute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @PATCHES.wrap(f"{_UTILS}.unpermute", reason=_REASON)
-def unpermute(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def unpermute(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     given = bind(original, args, kwargs).arguments
     if _is_special(given) or given["probs"] is not None:
         return original(*args, **kwargs)
@@ -80,7 +79,7 @@ class _ReorderChunks(torch.autograd.Function):
 
 
 @PATCHES.wrap(f"{_UTILS}.sort_chunks_by_idxs", reason="Stock's launches grow with the experts.")
-def sort_chunks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def sort_chunks(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     if given["fused"]:
         return original(*args, **kwargs)

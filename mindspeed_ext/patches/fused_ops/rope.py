@@ -13,7 +13,7 @@ from mindspeed_ext.ops.memo import once_per_tensor
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.packing import on_host
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _ROPE = "megatron.core.models.common.embeddings.rope_utils"
@@ -30,7 +30,7 @@ def _tables(freqs: Tensor, mscale: float, dtype: torch.dtype) -> tuple[Tensor, T
     f"{_ROPE}._apply_rotary_pos_emb_bshd",
     reason="Stock recomputes its tables in every layer and copies the input three times.",
 )
-def apply(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def apply(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     given = bind(original, args, kwargs).arguments
     x, freqs, mscale = given["t"], given["freqs"], given["mscale"]
     plain = x.dim() == 4 and freqs.shape[:-1] in ((len(x), 1, 1), (len(x), x.shape[1], 1))
@@ -64,7 +64,7 @@ def _picker(
     f"{_ROPE}._apply_rotary_pos_emb_thd",
     reason="Stock works out the positions in every layer, and waits for the device to do so.",
 )
-def apply_packed(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def apply_packed(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     from megatron.core import parallel_state
     from megatron.core.models.common.embeddings import rope_utils
 

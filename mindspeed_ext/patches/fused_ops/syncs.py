@@ -10,7 +10,7 @@ from torch import Tensor
 from mindspeed_ext import device
 from mindspeed_ext.ops.transfer import upload
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _MACHINE = "megatron.core.rerun_state_machine.RerunStateMachine"
@@ -38,7 +38,7 @@ _checks = _Checks()
 
 
 @PATCHES.wrap(f"{_MACHINE}.should_run_forward_backward", reason=_CHECKS)
-def check_after_pass(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+def check_after_pass(original: Call, *args: Any, **kwargs: Any) -> bool:
     _checks.deferring = False
     _checks.run()
     _checks.deferring = original(*args, **kwargs)
@@ -46,7 +46,7 @@ def check_after_pass(original: Callable[..., bool], *args: Any, **kwargs: Any) -
 
 
 @PATCHES.wrap(f"{_MACHINE}.validate_result", reason=_CHECKS)
-def defer_check(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def defer_check(original: Call, *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     result = call.arguments["result"]
     if not (_checks.deferring and isinstance(result, Tensor) and result.numel() == 1):
@@ -60,7 +60,7 @@ def defer_check(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
     "megatron.core.distributed.param_and_grad_buffer._ParamAndGradBucketGroup.check_grads",
     reason="The deferred checks must run before a bad gradient can reach another rank.",
 )
-def check_before_reduction(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def check_before_reduction(original: Call, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     _checks.run()
 
@@ -76,12 +76,12 @@ def _model_parallel_max(value: float, given: dict[str, Any]) -> float:
     return everyone.item()
 
 
-def _all_succeeded(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+def _all_succeeded(original: Call, *args: Any, **kwargs: Any) -> bool:
     given = bind(original, args, kwargs).arguments
     return not _model_parallel_max(float(given["input"] is not True), given)
 
 
-def _largest(original: Callable[..., Any], *args: Any, **kwargs: Any) -> float | None:
+def _largest(original: Call, *args: Any, **kwargs: Any) -> float | None:
     given = bind(original, args, kwargs).arguments
     largest = _model_parallel_max(-1.0 if given["stat"] is None else float(given["stat"]), given)
     return None if largest == -1 else largest

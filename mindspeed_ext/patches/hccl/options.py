@@ -1,14 +1,15 @@
 """Hand each group its options: HCCL's on an NPU, NCCL's on CUDA, none on the CPU."""
 
 import os
-from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.hccl import keys
 from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches.process_groups import state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.process_groups.layout import WORLD
 from mindspeed_ext.utils.log import say_once
 
@@ -20,7 +21,7 @@ PATCHES = PatchSet()
     reason="Megatron builds NCCL's options, which torch_npu drops or rejects.",
 )
 def get_options(
-    original: Callable[..., Any],
+    original: Call,
     pg_name: str,
     nccl_comm_cfgs: dict[str, Any],
     *args: Any,
@@ -40,7 +41,7 @@ def get_options(
     return setup.options[pg_name]
 
 
-def _options(get_nccl_options: Callable[..., Any], name: str, config: HcclConfig) -> Any:
+def _options(get_nccl_options: Call, name: str, config: HcclConfig) -> Any:
     device_name = device.current().name
     if device_name == "cuda" and config.nccl(name):
         return get_nccl_options(name, {name: config.nccl(name)})
@@ -60,7 +61,7 @@ def _hccl_options(hccl_config: keys.Options) -> Any:
     reason="Gives the world group its options, which Megatron never asks for.",
     when=lambda: device.current().name != "cpu",
 )
-def init_process_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def init_process_group(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     backend = str(given["backend"] or "nccl").lower()
     if given["pg_options"] is not None or not ("nccl" in backend or "hccl" in backend):
@@ -87,8 +88,6 @@ def _world_config(world_size: int) -> HcclConfig:
 
 def update_world(config: HcclConfig) -> None:
     """Bring up to date a world group that was made before its options were known."""
-    import torch
-
     world: Any = torch.distributed.group.WORLD
     if device.current().name != "npu" or "hccl" not in torch.distributed.get_backend_config(world):
         return

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext.patches import changes, release
 
 __all__ = [
@@ -23,8 +25,6 @@ def _megatron() -> Any:
 
 
 def _ranks(group: Any) -> list[int]:
-    import torch.distributed as dist
-
     return dist.get_process_group_ranks(group)
 
 

@@ -1,6 +1,6 @@
 """Tell the rescuer where Megatron's training loop is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from mindspeed_ext.checkpoints import tracker
 from mindspeed_ext.high_availability import files
 from mindspeed_ext.patches.high_availability.model_state import ModelState
 from mindspeed_ext.patches.high_availability.rescue import Rescuer
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _TRAINING = "megatron.training.training"
@@ -39,7 +39,7 @@ def is_on() -> bool:
     reason="Watches for the job's end, and makes a rescued step an ordinary checkpoint.",
     order=_OUTERMOST,
 )
-def guarded_training(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def guarded_training(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.training.checkpointing import save_checkpoint
 
     given = bind(original, args, kwargs).arguments
@@ -78,7 +78,7 @@ def guarding_save(iteration: int) -> Iterator[None]:
     reason="From here on, the weights are no longer those of the last finished step.",
     order=_OUTERMOST,
 )
-def begin_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def begin_update(original: Call, *args: Any, **kwargs: Any) -> Any:
     if rescuer := _run.rescuer:
         rescuer.guard.begin_update(rescuer.wait_for_all)
     return original(*args, **kwargs)
@@ -89,7 +89,7 @@ def begin_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     reason="After a skipped update, too, the loop may change weights, as `--qk-clip` does.",
     order=_OUTERMOST,
 )
-def begin_skipped_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def begin_skipped_update(original: Call, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     return begin_update(lambda: result)
 
@@ -97,7 +97,7 @@ def begin_skipped_update(original: Callable[..., Any], *args: Any, **kwargs: Any
 @PATCHES.wrap(
     f"{_TRAINING}.num_floating_point_operations", reason="A checkpoint records the running total."
 )
-def note_flops(original: Callable[..., float], *args: Any, **kwargs: Any) -> float:
+def note_flops(original: Call, *args: Any, **kwargs: Any) -> float:
     _run.step_flops = original(*args, **kwargs)
     return _run.step_flops
 
@@ -107,7 +107,7 @@ def note_flops(original: Callable[..., float], *args: Any, **kwargs: Any) -> flo
     reason="The log is the first call at which a step's counters are up to date.",
     order=_OUTERMOST,
 )
-def finish_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def finish_step(original: Call, *args: Any, **kwargs: Any) -> Any:
     if rescuer := _run.rescuer:
         rescuer.iteration = bind(original, args, kwargs).arguments["iteration"]
         rescuer.flops += _run.step_flops
@@ -118,7 +118,7 @@ def finish_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @PATCHES.wrap(
     f"{_TRAINING}.evaluate", reason="Evaluation consumes samples, and may draw random numbers."
 )
-def after_evaluation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def after_evaluation(original: Call, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if _run.rescuer:
         _run.rescuer.finish_step()

@@ -1,11 +1,10 @@
 """The padding of the distributed optimizer's buckets."""
 
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -15,7 +14,7 @@ PATCHES = PatchSet()
     reason="A tied embedding can start inside the padding of the bucket before its own.",
     until="0.13",
 )
-def align_tied_embedding(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def align_tied_embedding(original: Call, *args: Any, **kwargs: Any) -> None:
     """It is moved past the padding only if the group's size does not divide its offset.
 
     So the buffer is laid out for a group as large as the buckets' alignment, which stays the same.

@@ -1,10 +1,9 @@
 """Gradients that Megatron gets wrong, or never finishes, under some layout."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -14,7 +13,7 @@ PATCHES = PatchSet()
     reason="Each rank holds a part of the router's losses, and the parts are averaged, not summed.",
     until="0.19",
 )
-def whole_router_losses(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def whole_router_losses(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
     config, result = bind(original, args, kwargs).arguments["config"], original(*args, **kwargs)
@@ -33,7 +32,7 @@ def whole_router_losses(original: Callable[..., Any], *args: Any, **kwargs: Any)
     reason="A recomputed MLP that returns its bias itself makes the backward pass loop.",
     order=1,
 )
-def bias_as_view(original: Callable[..., Any], mlp: Any, *args: Any, **kwargs: Any) -> Any:
+def bias_as_view(original: Call, mlp: Any, *args: Any, **kwargs: Any) -> Any:
     output, bias = original(mlp, *args, **kwargs)
     recomputed = bias is not None and mlp.config.recompute_granularity == "selective"
     return output, bias.view_as(bias) if recomputed else bias

@@ -1,10 +1,9 @@
 """Count one optimizer instance's gradients, where Megatron 0.12 sums over all of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _OPTIMIZER = "megatron.core.optimizer.optimizer.MegatronOptimizer"
@@ -20,9 +19,7 @@ def _instances(optimizer: Any) -> int:
     reason="With N optimizer instances, the gradient norm is too large by the root of N.",
     until=changes.INSTANCE_GRAD_STATS,
 )
-def first_instance_only(
-    original: Callable[..., list[Any]], self: Any, *args: Any, **kwargs: Any
-) -> list[Any]:
+def first_instance_only(original: Call, self: Any, *args: Any, **kwargs: Any) -> list[Any]:
     if _instances(self) > 1 and self.distributed_optimizer_instance_id:
         return []
     return original(self, *args, **kwargs)
@@ -33,5 +30,5 @@ def first_instance_only(
     reason="With N optimizer instances, each zero gradient is counted N times.",
     until=changes.INSTANCE_GRAD_STATS,
 )
-def count_zeros_once(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def count_zeros_once(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     return original(self, *args, **kwargs) // _instances(self)

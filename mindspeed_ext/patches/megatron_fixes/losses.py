@@ -1,11 +1,10 @@
 """The language-model loss."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 
@@ -15,7 +14,7 @@ PATCHES = PatchSet()
     ".compute_language_model_loss",
     reason="The loss takes gathered logits for one rank's shard of the vocabulary.",
 )
-def loss_of_own_shard(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def loss_of_own_shard(original: Call, model: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.parallel_state import get_tensor_model_parallel_group
 
     call = bind(original, (model, *args), kwargs)
@@ -33,7 +32,7 @@ def loss_of_own_shard(original: Callable[..., Any], model: Any, *args: Any, **kw
     reason="The output layer asserts against gathering logits under sequence parallelism.",
     until="0.16",
 )
-def gather_whole_sequence(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def gather_whole_sequence(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 
     layer, asked = args[0], kwargs.get("runtime_gather_output")
@@ -48,13 +47,13 @@ def gather_whole_sequence(original: Callable[..., Any], *args: Any, **kwargs: An
     reason="A microbatch with no counted token is divided by zero.",
     until="0.15",
 )
-def count_at_least_one_token(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def count_at_least_one_token(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given, forward = call.arguments, call.arguments["forward_step_func"]
     if given["config"].calculate_per_token_loss or given["collect_non_loss_data"]:
         return original(*args, **kwargs)
 
-    def forward_step(*args: Any) -> tuple[Any, Callable[..., Any]]:
+    def forward_step(*args: Any) -> tuple[Any, Call]:
         output, loss_func = forward(*args)
 
         def clamped(output: Any) -> Any:

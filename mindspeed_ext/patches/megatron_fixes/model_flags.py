@@ -4,7 +4,6 @@ import copy
 import importlib
 import inspect
 from argparse import Namespace
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, release
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _UTILS = "megatron.training.argument_utils"
@@ -36,9 +35,7 @@ def drop_single_virtual_stage(args: Namespace) -> None:
     "megatron.core.models.gpt.gpt_model.GPTModel.__init__",
     reason="Entry scripts drop two RoPE flags, and an unknown kind of position gives none.",
 )
-def with_position_flags(
-    original: Callable[..., None], model: Any, *args: Any, **kwargs: Any
-) -> None:
+def with_position_flags(original: Call, model: Any, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     for name, flag in _ROPE_FLAGS.items():
         if (value := getattr(settings.get(), flag, None)) is not None:
@@ -56,7 +53,7 @@ def with_position_flags(
     since=changes.MODEL_CONFIGS,
     until="0.21",
 )
-def with_rope_scaling_factor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_rope_scaling_factor(original: Call, *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
     config.rope_scaling_factor = bind(original, args, kwargs).arguments["args"].rope_scaling_factor
     return config
@@ -67,7 +64,7 @@ def with_rope_scaling_factor(original: Callable[..., Any], *args: Any, **kwargs:
     moved={changes.CONFIG_IN_ARGUMENT_UTILS: f"{_UTILS}.core_transformer_config_from_args"},
     reason="Megatron drops `--openai-gelu`, and fails on `--init-method-xavier-uniform`.",
 )
-def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
+def with_dropped_flags(original: Call, args: Any, *rest: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.utils import openai_gelu
 
     if args.init_method_xavier_uniform:
@@ -85,9 +82,7 @@ def with_dropped_flags(original: Callable[..., Any], args: Any, *rest: Any, **kw
     reason="Fused and overlapped activations drop the clamp and the offset or refuse experts' "
     "biases, and pipeline stages would round an fp32 residual.",
 )
-def keep_options_in_effect(
-    original: Callable[..., None], config: Any, *args: Any, **kwargs: Any
-) -> None:
+def keep_options_in_effect(original: Call, config: Any, *args: Any, **kwargs: Any) -> None:
     clamps = getattr(config, "activation_func_clamp_value", None) is not None
     is_variant = clamps or vars(config).get("glu_linear_offset")
     if is_variant:
@@ -109,7 +104,7 @@ def keep_options_in_effect(
     since="0.16",
     when=lambda: getattr(settings.get(), "qk_l2_norm", False),
 )
-def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_qk_l2_norm(original: Call, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{**kwargs, "qk_l2_norm": True})
 
 
@@ -117,7 +112,7 @@ def with_qk_l2_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     "megatron.core.transformer.spec_utils.import_module",
     reason="A `--spec` that cannot be imported gives the default layers.",
 )
-def require_spec(original: Callable[..., Any], module_path: Any, *args: Any, **kwargs: Any) -> Any:
+def require_spec(original: Call, module_path: Any, *args: Any, **kwargs: Any) -> Any:
     if len(module_path) != 2:
         raise ConfigError(f"--spec takes a module and a name in it, not {' '.join(module_path)}")
     module, name = module_path

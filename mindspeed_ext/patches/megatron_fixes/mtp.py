@@ -6,7 +6,6 @@ counted tokens, and so does not depend on how samples fall into microbatches.
 """
 
 import copy
-from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.patches.megatron_fixes.recompute import given_padding
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _MTP = "megatron.core.transformer.multi_token_prediction"
@@ -49,7 +48,7 @@ def _shift(tensor: Tensor, given: dict[str, Any]) -> Tensor:
     },
     reason=_COUNTS,
 )
-def weigh_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def weigh_tokens(original: Call, *args: Any, **kwargs: Any) -> Any:
     """Megatron rolls the loss mask once a depth, and gets our weights and divisor for it."""
     call = bind(original, args, kwargs)
     given = call.arguments
@@ -94,7 +93,7 @@ def _needs_weights(config: Any, given: dict[str, Any]) -> bool:
 
 
 @PATCHES.wrap(f"{_MTP}.roll_tensor", reason=_COUNTS, order=1)
-def roll_to_weights(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def roll_to_weights(original: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(tensor, "rolled", None) or original(tensor, *args, **kwargs)
 
 
@@ -103,7 +102,7 @@ def roll_to_weights(original: Callable[..., Any], tensor: Any, *args: Any, **kwa
     reason="Under context parallelism, a token's successor may be on another rank.",
     until="0.14",
 )
-def roll_across_ranks(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def roll_across_ranks(original: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     group = _context_group()
     if group.size() == 1:
         return original(tensor, *args, **kwargs)
@@ -122,7 +121,7 @@ def roll_across_ranks(original: Callable[..., Any], tensor: Any, *args: Any, **k
     since=changes.PACKED_MTP,
     until="0.21",
 )
-def roll_padded_documents(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def roll_padded_documents(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     packing = call.arguments["packed_seq_params"]
     if packing is not None and packing.cu_seqlens_q_padded is not None:
@@ -137,7 +136,7 @@ def roll_padded_documents(original: Callable[..., Any], *args: Any, **kwargs: An
     since=changes.MTP_PADDING_MASK,
     until="0.21",
 )
-def roll_padding(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def roll_padding(original: Call, layer: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, (layer, *args), kwargs)
     padding, call.arguments["padding_mask"] = call.arguments["padding_mask"], None
     input_ids, position_ids, _, *rest = original(*call.args, **call.kwargs)
@@ -167,14 +166,14 @@ _UNTOLD: dict[str, Any] = {
 
 
 @PATCHES.wrap("megatron.core.models.gpt.gpt_model.GPTModel._preprocess", order=1, **_UNTOLD)
-def keep_padding_mask(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def keep_padding_mask(original: Call, model: Any, *args: Any, **kwargs: Any) -> Any:
     results = original(model, *args, **kwargs)
     _padding.set(results[5])
     return results
 
 
 @PATCHES.wrap(f"{_MTP}.MultiTokenPredictionLayer.forward", **_UNTOLD)
-def pass_padding_mask(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def pass_padding_mask(original: Call, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if (padding := _padding.get()) is None:
         return original(layer, *args, **kwargs)
     _padding.set(padding := _shift_padding(layer, padding, kwargs.get("packed_seq_params")))
@@ -201,7 +200,7 @@ def pass_padding_mask(original: Callable[..., Any], layer: Any, *args: Any, **kw
     since=changes.MTP_PADDING_MASK,
     until="0.19",
 )
-def recompute_padded(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def recompute_padded(original: Call, layer: Any, *args: Any, **kwargs: Any) -> Any:
     bound, padding = copy.copy(layer), kwargs.pop("padding_mask", None)
     if padding is not None:
         run = partial(layer._proj_and_transformer_layer, padding_mask=padding)
@@ -215,7 +214,7 @@ def recompute_padded(original: Callable[..., Any], layer: Any, *args: Any, **kwa
     since="0.16",
     until="0.17",
 )
-def number_from_one(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+def number_from_one(original: Call, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
     if layer.config.no_rope_freq:
         layer.transformer_layer.self_attention.layer_number = layer.layer_number
@@ -226,7 +225,7 @@ def number_from_one(original: Callable[..., None], layer: Any, *args: Any, **kwa
     reason="MTP embeds each later token at the position of the present one.",
     until="0.13",
 )
-def roll_positions(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def roll_positions(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     given, embed = call.arguments, call.arguments["embedding"]
 

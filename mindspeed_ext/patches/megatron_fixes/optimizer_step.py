@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
@@ -16,7 +16,7 @@ _to_gather: ContextVar[dict[Any, Callable[..., None]] | None] = ContextVar("gath
 
 
 @PATCHES.wrap(f"{_CHAINED}.step_with_ready_grads", reason=_TWICE, until=changes.SINGLE_PARAM_SYNC)
-def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwargs: Any) -> bool:
+def gather_once(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> bool:
     if len(optimizer.chained_optimizers) < 2:
         return original(optimizer, *args, **kwargs)
     chunks: dict[Any, Callable[..., None]] = {}
@@ -32,7 +32,7 @@ def gather_once(original: Callable[..., bool], optimizer: Any, *args: Any, **kwa
     reason=_TWICE,
     until=changes.SINGLE_PARAM_SYNC,
 )
-def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs: Any) -> None:
+def defer_gather(original: Call, chunk: Any, *args: Any, **kwargs: Any) -> None:
     chunks = _to_gather.get()
     if chunks is None or args or kwargs:
         return original(chunk, *args, **kwargs)
@@ -44,5 +44,5 @@ def defer_gather(original: Callable[..., None], chunk: Any, *args: Any, **kwargs
     reason="Megatron counts the gradients' zeros without `--log-num-zeros-in-grad`.",
     until="0.13",
 )
-def count_if_asked(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def count_if_asked(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return original(optimizer, *args, **kwargs) if optimizer.config.log_num_zeros_in_grad else None

@@ -1,6 +1,5 @@
 """Recomputation trades memory for time, and must not change a gradient."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _CHECKPOINTING = "megatron.core.activation_policy.recompute.checkpointing"
@@ -34,8 +33,8 @@ def _learns(module: torch.nn.Module) -> bool:
     reason=_FROZEN,
 )
 def checkpoint_after_frozen_layers(
-    original: Callable[..., Any],
-    function: Callable[..., Any],
+    original: Call,
+    function: Call,
     distribute: bool,
     *inputs: Any,
     **kwargs: Any,
@@ -63,9 +62,9 @@ def checkpoint_after_frozen_layers(
     f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until=changes.ACTIVATION_POLICY
 )
 def keep_output_after_frozen_layers(
-    original: Callable[..., Any],
+    original: Call,
     checkpoint: Any,
-    function: Callable[..., Any],
+    function: Call,
     *inputs: Any,
     **kwargs: Any,
 ) -> Any:
@@ -82,8 +81,8 @@ def keep_output_after_frozen_layers(
     until="0.19",
 )
 def checkpoint_tensors_only(
-    original: Callable[..., Any],
-    function: Callable[..., Any],
+    original: Call,
+    function: Call,
     distribute: bool,
     *inputs: Any,
     **kwargs: Any,
@@ -103,7 +102,7 @@ def checkpoint_tensors_only(
     since=changes.ROUTER_PADDING_MASK,
     until="0.18",
 )
-def pass_padding_on(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+def pass_padding_on(original: Call, block: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for layer in block.layers:
             stack.enter_context(given_padding(layer, kwargs.get("padding_mask")))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_ext.errors import ConfigError
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 FLAG = "apply_residual_connection_post_layernorm"
@@ -26,7 +26,7 @@ def wrap_residual_adds(layer: Any, wrapper: Callable[..., Tensor]) -> None:
     """Have `wrapper(branch, add, (output, bias), residual, dropout)` called for each branch."""
     from megatron.core.transformer.identity_op import IdentityOp
 
-    def choose(branch: str, stock: Callable[..., Any], *args: Any) -> Callable[..., Tensor]:
+    def choose(branch: str, stock: Call, *args: Any) -> Callable[..., Tensor]:
         return partial(wrapper, branch, stock(*args))
 
     for branch, (_, name) in _BRANCHES.items():
@@ -39,7 +39,7 @@ def wrap_residual_adds(layer: Any, wrapper: Callable[..., Tensor]) -> None:
     reason="With `--fp32-residual-connection`, the first layer rounds the residual to half.",
     until="0.17",
 )
-def add_in_fp32(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+def add_in_fp32(original: Call, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
     if layer.config.fp32_residual_connection:
         wrap_residual_adds(layer, _add_in_fp32)
@@ -50,9 +50,7 @@ def _add_in_fp32(_: str, add: Callable[..., Tensor], output: Any, *rest: Any) ->
 
 
 @PATCHES.wrap(LAYER, reason="Nothing reads `--apply-residual-connection-post-layernorm`.")
-def add_to_normed_input(
-    original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any
-) -> None:
+def add_to_normed_input(original: Call, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
     if layer.config.apply_residual_connection_post_layernorm:
         layer.recompute_input_layernorm = layer.recompute_pre_mlp_layernorm = False

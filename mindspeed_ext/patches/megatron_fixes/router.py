@@ -4,7 +4,6 @@ Each loss is a mean over the real tokens of a whole microbatch, or with
 `calculate_per_token_loss` their sum. A rank computes its own tokens' share.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import holding
 
 PATCHES = PatchSet()
@@ -26,9 +25,7 @@ _z_loss_group: ContextVar[Any] = ContextVar("z_loss_group", default=None)
     f"{_ROUTER}._apply",
     reason="Halving the model also halves the router's token counters and its expert bias.",
 )
-def keep_buffer_precision(
-    original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any
-) -> Any:
+def keep_buffer_precision(original: Call, router: Any, *args: Any, **kwargs: Any) -> Any:
     before = dict(router.named_buffers(recurse=False))
     result = original(router, *args, **kwargs)
     for name, buffer in before.items():
@@ -43,7 +40,7 @@ def keep_buffer_precision(
     since=changes.GLOBAL_AUX_LOSS,
 )
 def whole_coefficient(
-    original: Callable[..., float], router: Any, aux_loss_type: str, *args: Any, **kwargs: Any
+    original: Call, router: Any, aux_loss_type: str, *args: Any, **kwargs: Any
 ) -> float:
     """Megatron logs a loss divided by this number, so only its gradient changes."""
     coefficient = original(router, aux_loss_type, *args, **kwargs)
@@ -60,7 +57,7 @@ def whole_coefficient(
     since=changes.ROUTER_PADDING_MASK,
     until="0.19",
 )
-def count_sequences(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
+def count_sequences(original: Call, router: Any, *args: Any, **kwargs: Any) -> Any:
     if router.calculate_per_token_loss:
         router.summed_sequences = bind(original, (router, *args), kwargs).arguments["bsz"]
     return original(router, *args, **kwargs)
@@ -71,7 +68,7 @@ def count_sequences(original: Callable[..., Any], router: Any, *args: Any, **kwa
     reason="The global aux loss takes all replicas and earlier microbatches to be equally long.",
     since=changes.GLOBAL_AUX_LOSS,
 )
-def count_global_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def count_global_tokens(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     call.arguments["with_padding_mask"] = True  # so that tokens are counted, and not assumed
     return original(*call.args, **call.kwargs)
@@ -82,7 +79,7 @@ def count_global_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any)
     reason="With padding, a rank weighs its share of a loss by its own number of real tokens.",
     since=changes.ROUTER_PADDING_MASK,
 )
-def even_token_shares(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def even_token_shares(original: Call, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     if not call.arguments["with_padding_mask"]:
         return original(*args, **kwargs)
@@ -97,7 +94,7 @@ def even_token_shares(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     reason="The aux loss divides the experts' loads by other tokens than were counted, or by "
     "zero, and multiplies them in half precision.",
 )
-def load_as_fractions(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def load_as_fractions(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, args, kwargs)
     given = call.arguments
     given["probs"] = given["probs"].to(torch.promote_types(given["probs"].dtype, torch.float32))
@@ -114,7 +111,7 @@ def load_as_fractions(original: Callable[..., Tensor], *args: Any, **kwargs: Any
     reason="With padding, the z-loss averages the ranks' means, however few tokens each has.",
     since=changes.ROUTER_PADDING_MASK,
 )
-def name_z_loss_group(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
+def name_z_loss_group(original: Call, router: Any, *args: Any, **kwargs: Any) -> Any:
     with holding(_z_loss_group, None if router.calculate_per_token_loss else router.tp_cp_group):
         return original(router, *args, **kwargs)
 
@@ -124,7 +121,7 @@ def name_z_loss_group(original: Callable[..., Any], router: Any, *args: Any, **k
     reason="With padding, the z-loss averages the ranks' means, however few tokens each has.",
     since=changes.ROUTER_PADDING_MASK,
 )
-def weigh_z_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def weigh_z_loss(original: Call, *args: Any, **kwargs: Any) -> Tensor:
     loss, group = original(*args, **kwargs), _z_loss_group.get()
     padding = bind(original, args, kwargs).arguments["padding_mask"]
     if padding is None or group is None or group.size() == 1:
@@ -140,7 +137,7 @@ def weigh_z_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     since=changes.ROUTER_PADDING_MASK,
     until="0.21",
 )
-def mask_tokens(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def mask_tokens(original: Call, *args: Any, **kwargs: Any) -> None:
     call = bind(original, args, kwargs)
     if (padding := call.arguments["padding_mask"]) is not None:
         call.arguments["padding_mask"] = padding.view(-1, 1)
@@ -152,7 +149,7 @@ def mask_tokens(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
     reason="Only the first pipeline stage cuts the padding mask for sequence parallelism.",
     since=changes.ROUTER_PADDING_MASK,
 )
-def cut_padding_mask(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def cut_padding_mask(original: Call, model: Any, *args: Any, **kwargs: Any) -> Any:
     results = list(original(model, *args, **kwargs))
     hidden, padding = results[0] if model.pre_process else model.decoder.input_tensor, results[5]
     if padding is not None and model.config.sequence_parallel and torch.is_tensor(hidden):

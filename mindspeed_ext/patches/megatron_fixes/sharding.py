@@ -1,9 +1,8 @@
 """Mark each parameter for the ranks that really share it, so that sums and norms are right."""
 
-from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 _LAYERS = "megatron.core.tensor_parallel.layers"
@@ -15,7 +14,7 @@ _COLUMN, _ROW = (f"{_LAYERS}.{kind}ParallelLinear.__init__" for kind in ("Column
     _ROW,
     reason="With expert TP unlike TP, experts communicate and sum gradients over dense groups.",
 )
-def use_expert_groups(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def use_expert_groups(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if not self.is_expert:
         return
@@ -36,7 +35,7 @@ def use_expert_groups(original: Callable[..., None], self: Any, *args: Any, **kw
     reason="Under `--no-initialization`, the gradient norm takes weight shards for duplicates.",
     until="0.19",
 )
-def mark_shards(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def mark_shards(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if self.weight is not None:
         _count_in_norm(self.weight)
@@ -48,7 +47,7 @@ def mark_shards(original: Callable[..., None], self: Any, *args: Any, **kwargs: 
     since="0.16",
     until="0.21",
 )
-def mark_offsets(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def mark_offsets(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 
     original(self, *args, **kwargs)
@@ -62,7 +61,7 @@ def mark_offsets(original: Callable[..., None], self: Any, *args: Any, **kwargs:
     since="0.16",
     until="0.19",
 )
-def own_gates(original: Callable[..., Any], attention: Any, *args: Any, **kwargs: Any) -> Any:
+def own_gates(original: Call, attention: Any, *args: Any, **kwargs: Any) -> Any:
     results = original(attention, *args, **kwargs)
     if len(results) < 4:
         return results

@@ -1,11 +1,10 @@
 """Pipeline stages that train different kinds of parameters must still join the same collectives."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.collectives import from_all_ranks
 
 PATCHES = PatchSet()
@@ -20,7 +19,7 @@ def _tied_weights(chunks: list[Any]) -> list[Any]:
     "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel.__init__",
     reason="With a frozen tied embedding, the last stage trains its copy and waits for the first.",
 )
-def freeze_copies_alike(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def freeze_copies_alike(original: Call, *args: Any, **kwargs: Any) -> None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.parallel_state import get_embedding_group
 
@@ -41,9 +40,7 @@ def freeze_copies_alike(original: Callable[..., None], *args: Any, **kwargs: Any
     reason="The gradients' all-reduce fails on a frozen tied embedding.",
     until="0.13",
 )
-def reduce_unless_frozen(
-    original: Callable[..., None], model: Any, *args: Any, **kwargs: Any
-) -> None:
+def reduce_unless_frozen(original: Call, model: Any, *args: Any, **kwargs: Any) -> None:
     if all(weight.requires_grad for weight in _tied_weights(model)):
         original(model, *args, **kwargs)
 
@@ -53,7 +50,7 @@ def reduce_unless_frozen(
     reason="A stage without experts has no optimizer for them, and the others wait for its norm.",
     until="0.13",
 )
-def with_expert_group(original: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
+def with_expert_group(original: Call, *args: Any, **kwargs: Any) -> list[Any]:
     from megatron.core.parallel_state import get_pipeline_model_parallel_group
 
     groups, stages = original(*args, **kwargs), get_pipeline_model_parallel_group()

@@ -3,11 +3,12 @@
 import os
 import time
 import uuid
-from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext import settings
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
 _TICKETS, _ANSWER = "mindspeed_ext/tickets", "mindspeed_ext/answer/{}"
@@ -26,9 +27,7 @@ def _may_restart() -> bool:
     when=_may_restart,
     order=1,
 )
-def prefix_store_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    import torch.distributed as dist
-
+def prefix_store_keys(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     meets = given["store"] is None and given["backend"] != "fake"
     if meets and given["init_method"] in (None, "env://"):

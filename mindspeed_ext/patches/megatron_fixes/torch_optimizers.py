@@ -1,13 +1,12 @@
 """Save and resume with torch's own optimizer, and with today's torch and NumPy."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
 
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()
 
@@ -22,7 +21,7 @@ PATCHES = PatchSet()
     "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer.state_dict",
     reason="Loading reads the step from torch's Adam, which has no state before its first step.",
 )
-def with_adam_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def with_adam_state(original: Call, self: Any, *args: Any, **kwargs: Any) -> Any:
     adam = self.optimizer
     if isinstance(adam, (torch.optim.Adam, torch.optim.AdamW)) and not adam.state:
         for group in adam.param_groups:
@@ -42,7 +41,7 @@ def with_adam_state(original: Callable[..., Any], self: Any, *args: Any, **kwarg
     until="0.21",
 )
 def set_states(
-    original: Callable[..., Any],
+    original: Call,
     self: Any,
     model_param: torch.Tensor,
     tensors: dict[str, Any],
@@ -71,7 +70,7 @@ PATCHES.replace(
     until="0.13",
     aliases=False,
 )
-def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def write_item(original: Call, *args: Any, **kwargs: Any) -> Any:
     from torch.distributed.checkpoint import filesystem
 
     if "serialization_format" in inspect.signature(original).parameters:
@@ -85,7 +84,7 @@ def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     "megatron.core.optimizer.optimizer.FP32Optimizer.load_state_dict",
     reason="All parameters get one step counter, which torch's Adam raises once for each.",
 )
-def separate_steps(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def separate_steps(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
     for state in optimizer.optimizer.state.values() if optimizer.optimizer else ():
         if isinstance(state.get("step"), torch.Tensor):
@@ -97,7 +96,7 @@ def separate_steps(original: Callable[..., Any], optimizer: Any, *args: Any, **k
     "megatron.core.optimizer.optimizer.MegatronOptimizer.__init__",
     reason="Loading calls the function that creates the optimizer's state, and SGD has none.",
 )
-def with_sgd_state(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def with_sgd_state(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if self.init_state_fn is None and isinstance(self.optimizer, torch.optim.SGD):
         self.init_state_fn = _create_momentum

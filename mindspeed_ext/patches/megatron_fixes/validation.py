@@ -1,9 +1,8 @@
 """Validation within Megatron's training loop."""
 
-from collections.abc import Callable
 from typing import Any
 
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
@@ -15,13 +14,13 @@ _OFF_AT_FIRST = (
 
 
 @PATCHES.wrap(f"{_DDP}.enable_forward_pre_hook", reason=_OFF_AT_FIRST)
-def enable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+def enable_hooks_once(original: Call, ddp: Any, *args: Any, **kwargs: Any) -> None:
     if not ddp.remove_forward_pre_hook_handles:
         original(ddp, *args, **kwargs)
 
 
 @PATCHES.wrap(f"{_DDP}.disable_forward_pre_hook", reason=_OFF_AT_FIRST)
-def disable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+def disable_hooks_once(original: Call, ddp: Any, *args: Any, **kwargs: Any) -> None:
     ddp.enable_forward_pre_hook()  # so that it still gathers the parameters
     original(ddp, *args, **kwargs)
 
@@ -32,7 +31,7 @@ def disable_hooks_once(original: Callable[..., None], ddp: Any, *args: Any, **kw
     since="0.13",
     until="0.21",
 )
-def average_over_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def average_over_tokens(original: Call, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import get_args
 
     call, arguments = bind(original, args, kwargs), get_args()

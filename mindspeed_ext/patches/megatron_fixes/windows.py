@@ -1,6 +1,5 @@
 """Sliding windows in local attention."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from mindspeed_ext.ops.masks import Band, hidden_mask
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.attention import ATTENTION
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
@@ -19,7 +18,7 @@ PATCHES = PatchSet()
     reason="Local attention asserts against a sliding window.",
     until=changes.LOCAL_SLIDING_WINDOW,
 )
-def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+def allow_window(original: Call, module: Any, *args: Any, **kwargs: Any) -> None:
     config = bind(original, (module, *args), kwargs).arguments["config"]
     with swapped(config, window_size=None):
         original(module, *args, **kwargs)
@@ -33,7 +32,7 @@ def allow_window(original: Callable[..., None], module: Any, *args: Any, **kwarg
     until=changes.LOCAL_SLIDING_WINDOW,
 )
 def mask_window(
-    original: Callable[..., Tensor],
+    original: Call,
     softmax: Any,
     scores: Tensor,
     mask: Any,
@@ -53,7 +52,7 @@ def mask_window(
     since=changes.LOCAL_SLIDING_WINDOW,
     until="0.21",
 )
-def keep_mask(original: Callable[..., Tensor], softmax: Any, *args: Any, **kwargs: Any) -> Tensor:
+def keep_mask(original: Call, softmax: Any, *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, (softmax, *args), kwargs)
     if softmax.window_size is not None and (mask := call.arguments["mask"]) is not None:
         call.arguments["input"] = softmax.mask_func(call.arguments["input"], mask)

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+import torch.distributed as dist
+
 from mindspeed_ext.context_parallel.flags import HYBRID, RING, ULYSSES, resolve_kind
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.process_groups import state
@@ -11,8 +13,6 @@ from mindspeed_ext.process_groups.groups import ContextGroups, GroupInfo
 
 def create(setup: state.Setup) -> None:
     """Through Megatron's `create_group`, so that they get its timeout and are freed with it."""
-    import torch.distributed as dist
-
     megatron, rank = importlib.import_module(state.MODULE), dist.get_rank()
     for name, family in setup.layout.extra_families.items() if setup.layout else ():
         for ranks in family:
@@ -41,8 +41,6 @@ def comm(name: str, needs: str, overlap_group: str = "") -> GroupInfo:
 
 def info_of(process_group: Any, overlap_group: Any = None) -> GroupInfo:
     """One of Megatron's groups."""
-    import torch.distributed as dist
-
     ranks = tuple(dist.get_process_group_ranks(process_group))
     return GroupInfo(ranks, dist.get_rank(process_group), process_group, overlap_group)
 

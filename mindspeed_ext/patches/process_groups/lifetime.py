@@ -1,10 +1,11 @@
 """Give Megatron's initializer our rank lists, and free what it makes."""
 
 import sys
-from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
+
+import torch.distributed as dist
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.hccl import keys
@@ -12,7 +13,7 @@ from mindspeed_ext.hccl.config import HcclConfig
 from mindspeed_ext.patches import site
 from mindspeed_ext.patches.hccl import options
 from mindspeed_ext.patches.process_groups import extra, state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.process_groups import flags, summary
 from mindspeed_ext.process_groups.layout import WORLD
 from mindspeed_ext.rules import book
@@ -29,9 +30,7 @@ _generators: ContextVar[list[Any] | None] = ContextVar("generators", default=Non
     f"{state.MODULE}.initialize_model_parallel",
     reason="Checks the layout and the options before the first group is made, and logs them.",
 )
-def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    import torch.distributed as dist
-
+def initialize(original: Call, *args: Any, **kwargs: Any) -> Any:
     if not dist.is_initialized():
         return original(*args, **kwargs)  # which says so
     call = bind(original, args, kwargs)
@@ -93,7 +92,7 @@ def report(setup: state.Setup) -> None:
     reason="The all-gather groups' rank generators assume the default order.",
     since="0.18",
 )
-def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def create_all_gather_groups(original: Call, *args: Any, **kwargs: Any) -> Any:
     with holding(_generators, _generators.get() or []):
         return original(*args, **kwargs)
 
@@ -102,9 +101,7 @@ def create_all_gather_groups(original: Callable[..., Any], *args: Any, **kwargs:
     f"{state.MODULE}.RankGenerator.get_ranks",
     reason="Takes the rank lists from our layout, in which experts can have their own order.",
 )
-def get_ranks(
-    original: Callable[..., Any], self: Any, token: str, *args: Any, **kwargs: Any
-) -> Any:
+def get_ranks(original: Call, self: Any, token: str, *args: Any, **kwargs: Any) -> Any:
     layout, generators = state.layout(), _generators.get()
     if generators is None or layout is None or args or kwargs:
         return original(self, token, *args, **kwargs)
@@ -118,7 +115,7 @@ def get_ranks(
     f"{state.MODULE}.create_group",
     reason="Megatron leaves the timeout off some groups, and before 0.21 frees few of them.",
 )
-def create_group(original: Callable[..., Any], ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+def create_group(original: Call, ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
     # Not bind(): this runs once for every group of every rank.
     if state.current and not args and kwargs.get("timeout") is None:
         kwargs["timeout"] = state.current.timeout
@@ -132,7 +129,7 @@ def create_group(original: Callable[..., Any], ranks: Any = None, *args: Any, **
     f"{state.MODULE}.destroy_model_parallel",
     reason="Clears our state, and frees the groups that Megatron only forgets.",
 )
-def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def destroy(original: Call, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     state.current = None
     # 0.12 keeps this, and then takes a later job's ranks for members of a group that they lack.
@@ -142,8 +139,6 @@ def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 def retire(successors: dict[Any, Any]) -> None:
     """Free groups, and put each one's successor, or None, wherever Megatron keeps it."""
-    import torch.distributed as dist
-
     by_id = {id(old): new for old, new in successors.items()}
     holders = [sys.modules[state.MODULE], state.current and state.current.collection]
     for names in map(vars, filter(None, holders)):

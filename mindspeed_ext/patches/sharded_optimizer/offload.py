@@ -1,11 +1,10 @@
 """`--optimizer-cpu-offload` without Transformer Engine or apex."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_ext.device.packages import usable
-from mindspeed_ext.patching import PatchSet
+from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.sharded_optimizer.cpu_adam import CpuAdamW
 
 PATCHES = PatchSet()
@@ -30,7 +29,7 @@ if is_ours():  # `when` cannot switch a class
     "megatron.core.optimizer.optimizer_config.OptimizerConfig.__init__",
     reason="Offloading needs the precision-aware code path, and by default would move nothing.",
 )
-def complete_config(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def complete_config(original: Call, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("optimizer_cpu_offload"):
         kwargs["use_precision_aware_optimizer"] = True
         kwargs.setdefault("optimizer_offload_fraction", 1.0)  # as on the command line
@@ -41,7 +40,7 @@ def complete_config(original: Callable[..., None], *args: Any, **kwargs: Any) ->
     f"{_DISTRIBUTED}._copy_model_grads_to_main_grads",
     reason="Under offloading, half-precision gradients would be unscaled and clipped as they are.",
 )
-def widen_gradients(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def widen_gradients(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if isinstance(self.optimizer, CpuAdamW):
         for param in self.get_parameters():
@@ -53,7 +52,7 @@ def widen_gradients(original: Callable[..., None], self: Any, *args: Any, **kwar
     reason="Offloaded weights would keep their old values when the model's are replaced.",
     until="0.16",
 )
-def reload_offloaded(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def reload_offloaded(original: Call, self: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(self.optimizer, CpuAdamW):
         return self.optimizer.update_fp32_param_by_new_param()
     return original(self, *args, **kwargs)

@@ -1,7 +1,6 @@
 """`--zero-stage 2`: Megatron-FSDP with whole weights, off CUDA and with torch's Adam."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, site
 from mindspeed_ext.patches.process_groups import state
 from mindspeed_ext.patches.sharded_optimizer import gathering, zero_flags
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.rules import book
 
 #: For stage 2.
 PATCHES = PatchSet()
 #: For stages 1 and 2.
 GUARD = PatchSet()
-Call = Callable[..., Any]
 _FSDP = "megatron.core.distributed.fsdp"
 _ADAPTER = f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel"
 _ADAPTER_V1 = f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1"

@@ -1,6 +1,6 @@
 """Exact resumes from the `fsdp_dtensor` format, with torch's Adam and in any precision."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +9,9 @@ from mindspeed_ext import settings
 from mindspeed_ext.checkpoints import index
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.sharded_optimizer import gathering, loss_scale, zero
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
 _MEGATRON_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp.MegatronFSDP"
 

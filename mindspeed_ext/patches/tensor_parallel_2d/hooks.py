@@ -1,7 +1,6 @@
 """Where 2D TP and nd-matmul join Megatron. Each follows the groups that were made."""
 
 import importlib
-from collections.abc import Callable
 from dataclasses import replace
 from math import lcm
 from typing import Any
@@ -10,7 +9,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, site
 from mindspeed_ext.patches.process_groups import extra, state
-from mindspeed_ext.patching import PatchSet, bind
+from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.process_groups.schemes import TensorScheme
 from mindspeed_ext.rules import book
@@ -18,7 +17,6 @@ from mindspeed_ext.tensor_parallel_2d import checks
 from mindspeed_ext.utils.attrs import swapped
 
 PATCHES = PatchSet()
-Call = Callable[..., Any]
 _TRANSFORMER = "megatron.core.transformer"
 _BLOCK = f"{_TRANSFORMER}.transformer_block.TransformerBlock"
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
