@@ -4,10 +4,10 @@ import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
-from difflib import get_close_matches
 from pathlib import Path
 
 from mindspeed_ext.errors import ConfigError
+from mindspeed_ext.utils.spelling import nearest
 
 # Before the features load: ranks cannot share an accelerator, and may outnumber the ones here.
 os.environ.setdefault("MINDSPEED_EXT_DEVICE", "cpu")
@@ -104,10 +104,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str], list[str]]:
     if args.optimizer not in (None, "adam", "sgd"):
         raise ConfigError(f"there is no tiny model for --optimizer {args.optimizer}.")
     for flag in others:  # none of Megatron's other flags is this close to one of these
-        if close := get_close_matches(
-            flag.replace("_", "-"), parser._option_string_actions, 1, 0.92
-        ):
-            raise ConfigError(f"there is no flag {flag}; did you mean {close[0]}?")
+        if close := nearest(flag.replace("_", "-"), parser._option_string_actions, 0.92):
+            raise ConfigError(f"there is no flag {flag}; did you mean {close}?")
     if release.has_training():
         values, followed = megatron_parser.read(words)
         vars(args).update(values)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mindspeed_ext.demo import corpus, job
 from mindspeed_ext.local_ranks import RankError, loopback_environment, torchrun
+from mindspeed_ext.utils.flags import flag
 
 _LOSS = re.compile(r"iteration +\d+/.* lm loss: (\S+)")
 
@@ -37,7 +38,7 @@ def flags(data: Path, steps: int, ranks: int) -> list[str]:
         "num_workers": 0,
     }
     switches = ["--swiglu", "--group-query-attention", "--disable-bias-linear"]
-    return [*switches, *(f"--{name.replace('_', '-')}={value}" for name, value in values.items())]
+    return [*switches, *(f"{flag(name)}={value}" for name, value in values.items())]
 
 
 def train(text: bytes, steps: int, ranks: int, report: Callable[[float], None]) -> None:

@@ -75,8 +75,8 @@ def problem(args: Namespace) -> "Problem":
 
 def _with_flags(model: SubModel, args: Namespace, is_last: bool) -> SubModel:
     """As in training, the launch line gives what an entry's `args` leave out."""
-    names = [*_SHAPE, *["num_query_groups"] * args.group_query_attention]
-    names += ["moe_router_topk"] * bool(args.num_experts)
+    optional = {"num_query_groups": args.group_query_attention, "moe_router_topk": args.num_experts}
+    names = [*_SHAPE, *(name for name, applies in optional.items() if applies)]
     shape = {name: value for name in names if (value := getattr(args, name))}
     vocabulary = {"vocab_size": args.padded_vocab_size or args.vocab_size}
     words = vocabulary if is_last and vocabulary["vocab_size"] else {}

@@ -45,8 +45,12 @@ class DistPlan(Plan):
         facts = [f"ranks {summary.shorten(layout.ranks)}", summary.headline(layout).split(": ")[1]]
         if size := self.micro_batch_sizes[model.name]:
             facts.append(f"micro-batch size {size}")
-        facts += [f"shared with {model.shares}"] * bool(model.shares)
-        facts += ["main_dp"] * (model is config.main) + ["forward_only"] * model.forward_only
+        marks = {
+            f"shared with {model.shares}": model.shares,
+            "main_dp": model is config.main,
+            "forward_only": model.forward_only,
+        }
+        facts += [mark for mark, applies in marks.items() if applies]
         return f"Sub-model {model.name}: {'; '.join(facts)}"
 
     def _boundary_line(self, edge: Edge) -> str:

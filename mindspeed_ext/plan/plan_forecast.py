@@ -27,8 +27,8 @@ class AutoPlan(DistPlan):
         problem, machine = self.problem, self.problem.machine
         words = f"--micro-batch-size {self.result.best.micro_batch_size} "
         words += f"--global-batch-size {problem.global_batch_size}"
-        words += " --use-distributed-optimizer" * machine.sharded_optimizer
-        words += " --calculate-per-token-loss" * problem.per_token_loss
+        words += " --use-distributed-optimizer" if machine.sharded_optimizer else ""
+        words += " --calculate-per-token-loss" if problem.per_token_loss else ""
         return f"{problem.world_size} ranks, {'16-bit' if machine.width == 2 else 'fp32'}, {words}"
 
     @property
@@ -141,9 +141,12 @@ def _describe(model: SubModel) -> str:
         "DP": stages.replicas(model),
     }
     facts = [" x ".join(f"{axis} {n}" for axis, n in sizes.items() if n > 1 or axis == "DP")]
-    facts += [f"EP {model.expert_model_parallel_size}"] * (model.expert_model_parallel_size > 1)
-    facts += ["recomputed"] * (model.args.get("recompute_granularity") == "full")
-    facts += [f"shares {model.shares}, {model.ahead} ahead"] * bool(model.shares)
+    if model.expert_model_parallel_size > 1:
+        facts.append(f"EP {model.expert_model_parallel_size}")
+    if model.args.get("recompute_granularity") == "full":
+        facts.append("recomputed")
+    if model.shares:
+        facts.append(f"shares {model.shares}, {model.ahead} ahead")
     return f"{model.name} {', '.join(facts)}"
 
 

@@ -94,7 +94,7 @@ def _listed(value: Any) -> list[Any]:
 def _balancing(values: Values, replicas: int, one_model: bool) -> Values:
     """The router's auxiliary losses, but for those that one process cannot repeat."""
     kinds, factors = _listed(values[_BALANCING]), _listed(values["moe_aux_loss_coeff"])
-    repeatable = {"aux_loss", "seq_aux_loss", *["global_aux_loss"] * one_model}
+    repeatable = {"aux_loss", "seq_aux_loss"} | ({"global_aux_loss"} if one_model else set())
     if "global_aux_loss" in kinds and replicas > 1:
         repeatable.remove("aux_loss")  # one process joins the replicas' microbatches
     kept = {kind: x for kind, x in zip(kinds, factors, strict=False) if kind in repeatable}

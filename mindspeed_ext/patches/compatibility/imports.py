@@ -98,11 +98,7 @@ def _find_spec(
 
 
 def _hide_cuda_only(
-    original: Call,
-    cls: type[PathFinder],
-    fullname: str,
-    *args: Any,
-    **kwargs: Any,
+    original: Call, cls: type[PathFinder], fullname: str, *args: Any, **kwargs: Any
 ) -> ModuleSpec | None:
     return None if fullname in _CUDA_ONLY else original(cls, fullname, *args, **kwargs)
 

@@ -40,11 +40,7 @@ def straggler_device(original: Call, self: Any, *args: Any, **kwargs: Any) -> No
     until="0.20",
 )
 def preload_unpinned(
-    original: Call,
-    write_buckets: Any,
-    non_blocking: bool = True,
-    *args: Any,
-    **kwargs: Any,
+    original: Call, write_buckets: Any, non_blocking: bool = True, *args: Any, **kwargs: Any
 ) -> Any:
     # Only a blocking copy lands in ordinary memory.
     buckets = original(write_buckets, False, *args, **kwargs)

@@ -51,11 +51,7 @@ class _TooLate(SourceFileLoader):
     reason="MindSpeed's adaptor cannot go on top of ours.",
 )
 def refuse_late_adaptor(
-    original: Call,
-    cls: type[PathFinder],
-    fullname: str,
-    *args: Any,
-    **kwargs: Any,
+    original: Call, cls: type[PathFinder], fullname: str, *args: Any, **kwargs: Any
 ) -> ModuleSpec | None:
     spec = original(cls, fullname, *args, **kwargs)
     if fullname == ADAPTOR and spec and _is_real(spec):

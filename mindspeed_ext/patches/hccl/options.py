@@ -21,11 +21,7 @@ PATCHES = PatchSet()
     reason="Megatron builds NCCL's options, which torch_npu drops or rejects.",
 )
 def get_options(
-    original: Call,
-    pg_name: str,
-    nccl_comm_cfgs: dict[str, Any],
-    *args: Any,
-    **kwargs: Any,
+    original: Call, pg_name: str, nccl_comm_cfgs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     def original_for(name: str, configs: dict[str, Any]) -> Any:
         return original(name, configs, *args, **kwargs)

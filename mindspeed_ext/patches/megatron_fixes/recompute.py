@@ -33,11 +33,7 @@ def _learns(module: torch.nn.Module) -> bool:
     reason=_FROZEN,
 )
 def checkpoint_after_frozen_layers(
-    original: Call,
-    function: Call,
-    distribute: bool,
-    *inputs: Any,
-    **kwargs: Any,
+    original: Call, function: Call, distribute: bool, *inputs: Any, **kwargs: Any
 ) -> Any:
     """An empty input keeps the call in the graph, unless all modules that it ran are frozen."""
     if not _starts_the_graph(inputs):
@@ -62,11 +58,7 @@ def checkpoint_after_frozen_layers(
     f"{_RANDOM}.CheckpointWithoutOutput.checkpoint", reason=_FROZEN, until=changes.ACTIVATION_POLICY
 )
 def keep_output_after_frozen_layers(
-    original: Call,
-    checkpoint: Any,
-    function: Call,
-    *inputs: Any,
-    **kwargs: Any,
+    original: Call, checkpoint: Any, function: Call, *inputs: Any, **kwargs: Any
 ) -> Any:
     if not _starts_the_graph(inputs):
         return original(checkpoint, function, *inputs, **kwargs)
@@ -81,11 +73,7 @@ def keep_output_after_frozen_layers(
     until="0.19",
 )
 def checkpoint_tensors_only(
-    original: Call,
-    function: Call,
-    distribute: bool,
-    *inputs: Any,
-    **kwargs: Any,
+    original: Call, function: Call, distribute: bool, *inputs: Any, **kwargs: Any
 ) -> Any:
     others = {i: x for i, x in enumerate(inputs) if not torch.is_tensor(x)}
 

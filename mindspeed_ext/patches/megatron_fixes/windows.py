@@ -32,12 +32,7 @@ def allow_window(original: Call, module: Any, *args: Any, **kwargs: Any) -> None
     until=changes.LOCAL_SLIDING_WINDOW,
 )
 def mask_window(
-    original: Call,
-    softmax: Any,
-    scores: Tensor,
-    mask: Any,
-    *args: Any,
-    **kwargs: Any,
+    original: Call, softmax: Any, scores: Tensor, mask: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     if window := getattr(softmax, "window_size", None):
         band = Band.of(scores.shape[2], scores.shape[3], window)

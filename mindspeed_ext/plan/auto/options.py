@@ -171,7 +171,7 @@ class Options:
                 rounds = self.problem.global_batch_size // (samples * span)
                 usual = sorted({min(2**n, rounds) for n in range(6)})
                 for ahead in self._choices(
-                    "run_ahead", [FROZEN_AHEAD] * model.forward_only or usual
+                    "run_ahead", [FROZEN_AHEAD] if model.forward_only else usual
                 ):
                     wave, level = span * ahead, share * min(ahead, rounds) * self.mean
                     held = min(ahead * (1 - -depth // wave), rounds)

@@ -47,7 +47,6 @@ class Result(NamedTuple):
     best: Prediction
     #: The others that were simulated and fit, fastest first. They ran one step, as did `first`.
     others: list[Prediction]
-    estimated: int
 
 
 def search(problem: Problem) -> Result:
@@ -74,7 +73,7 @@ def search(problem: Problem) -> Result:
     if not finals:
         raise _nothing_fits(problem, over)
     best, *others = sorted(finals, key=lambda prediction: prediction.step_time)
-    return Result(best, others + fitting, len(drafts))
+    return Result(best, others + fitting)
 
 
 def _effort(problem: Problem, prediction: Prediction) -> int:
@@ -98,7 +97,7 @@ def _nothing_fits(problem: Problem, over: list[Prediction]) -> ConfigError:
             "must hold."
         )
     least = min((max(prediction.memory) for prediction in over), default=0)
-    nearest = f" The nearest that was simulated needs {least / 2**30:.3g} GB." * bool(over)
+    nearest = f" The nearest that was simulated needs {least / 2**30:.3g} GB." if over else ""
     return ConfigError(
         f"no placement on {problem.world_size} devices fits into {memory / 2**30:g} GB.{nearest}"
     )
@@ -125,13 +124,13 @@ def _drafts(problem: Problem) -> list[Draft]:
         drafts = [start]
         for options in reversed(earlier):
             drafts = [d for draft in drafts for d in _grown(draft, options, options is earlier[0])]
-            drafts = _promising(problem, drafts, options is earlier[0])
+            drafts = _promising(drafts, options is earlier[0])
         found += (whole := [draft for draft in drafts if not draft.free])
         best = min([best, *(draft.seconds for draft in whole)])
     return sorted(found, key=lambda draft: draft.seconds)
 
 
-def _promising(problem: Problem, drafts: list[Draft], whole: bool) -> list[Draft]:
+def _promising(drafts: list[Draft], whole: bool) -> list[Draft]:
     """The best few, of those that leave each number of devices free."""
     kept, seen = [], Counter[int]()
     for draft in sorted(drafts, key=lambda draft: draft.seconds):
