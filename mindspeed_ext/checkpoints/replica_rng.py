@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from mindspeed_ext.checkpoints import rng_state
 from mindspeed_ext.errors import ConfigError
 
 FORMAT = 1
@@ -13,10 +16,6 @@ def path(folder: Path, pp: int, tp: int, replica: int) -> Path:
 
 
 def write(file: Path, states: dict[str, Any]) -> None:
-    import torch
-
-    from mindspeed_ext.checkpoints import rng_state
-
     sizes, packed = rng_state.pack(states)
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as opened:
@@ -25,8 +24,6 @@ def write(file: Path, states: dict[str, Any]) -> None:
 
 def read(file: Path) -> dict[str, Any]:
     """The arguments of `rng_state.restore`. Only tensors and plain values are unpickled."""
-    import torch
-
     try:
         record = torch.load(file, weights_only=True)
         version = record.pop("format")

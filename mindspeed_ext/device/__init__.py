@@ -4,14 +4,22 @@ import functools
 import importlib
 import importlib.util
 import os
+from dataclasses import dataclass
 
-from mindspeed_ext.device.base import Device
 from mindspeed_ext.errors import ConfigError
-
-__all__ = ["NAMES", "VARIABLE", "Device", "current"]
+from mindspeed_ext.patching import PatchSet
 
 VARIABLE = "MINDSPEED_EXT_DEVICE"
 NAMES = ("npu", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    #: The torch.distributed backend for tensors on this device.
+    backend: str
+    #: What makes code that was written for CUDA run here.
+    patches: tuple[PatchSet, ...] = ()
 
 
 @functools.cache
@@ -33,3 +41,8 @@ def current() -> Device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device: Device = importlib.import_module(f"{__name__}.{name}").load()
     return device
+
+
+def usable(package: str) -> bool:
+    """Whether a CUDA-only package is installed and the device is CUDA."""
+    return current().name == "cuda" and importlib.util.find_spec(package) is not None

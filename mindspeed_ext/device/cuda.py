@@ -2,7 +2,7 @@
 
 import torch
 
-from mindspeed_ext.device.base import Device
+from mindspeed_ext.device import Device
 from mindspeed_ext.errors import ConfigError
 
 

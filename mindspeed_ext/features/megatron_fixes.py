@@ -1,48 +1,21 @@
 """Level 0: corrections of faults in Megatron itself."""
 
+import importlib
+import pkgutil
 from argparse import Namespace
 
 from mindspeed_ext.features.base import Feature
-from mindspeed_ext.patches.megatron_fixes import (
-    buckets,
-    gradients,
-    instances,
-    losses,
-    model_flags,
-    mtp,
-    optimizer_step,
-    recompute,
-    residuals,
-    router,
-    sharding,
-    stages,
-    store,
-    torch_optimizers,
-    validation,
-    windows,
-)
+from mindspeed_ext.patches import megatron_fixes
+from mindspeed_ext.patches.megatron_fixes import model_flags, residuals
 
 
 class MegatronFixes(Feature):
     name = "megatron-fixes"
     level = 0
-    patch_sets = (
-        torch_optimizers.PATCHES,
-        windows.PATCHES,
-        buckets.PATCHES,
-        instances.PATCHES,
-        store.PATCHES,
-        gradients.PATCHES,
-        losses.PATCHES,
-        model_flags.PATCHES,
-        mtp.PATCHES,
-        optimizer_step.PATCHES,
-        recompute.PATCHES,
-        residuals.PATCHES,
-        router.PATCHES,
-        sharding.PATCHES,
-        stages.PATCHES,
-        validation.PATCHES,
+    #: Those of every module in the package.
+    patch_sets = tuple(
+        importlib.import_module(f"{megatron_fixes.__name__}.{module.name}").PATCHES
+        for module in pkgutil.iter_modules(megatron_fixes.__path__)
     )
 
     def prepare_args(self, args: Namespace) -> None:

@@ -6,7 +6,7 @@ imports Megatron.
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_ext.ops import checks
-from mindspeed_ext.ops.masks import FULL, AttentionSpec
+from mindspeed_ext.ops.masks import FULL, AttentionSpec, BlockResult
 
 __all__ = [
     "adamw",
@@ -83,11 +83,8 @@ def attention(
     three combine; a query that sees no key gives zeros. Dropout draws from the device's default
     generator.
     """
-    bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
-    bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
-    checks.attention(query, key, value, window, bounds_q, bounds_kv, dropout_p)
+    bounds = checks.attention((query, key, value), window, cu_seqlens_q, cu_seqlens_kv, dropout_p)
     left, right = window or FULL
-    bounds = bounds_q or [0, len(query)], bounds_kv or [0, len(key)]
     mask = checks.attention_mask(mask, query, key)
     spec = AttentionSpec(scale, (left, 0 if causal else right), mask, bounds, dropout_p)
     return _backend(query).attention(query, key, value, spec)
@@ -104,7 +101,7 @@ def attention_block(
     cu_seqlens_q: Sequence[int] | None = None,
     cu_seqlens_kv: Sequence[int] | None = None,
     dropout_p: float = 0.0,
-) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+) -> BlockResult:
     """`attention` to a part of the keys, outside autograd. Returns `out, lse, gradients`.
 
     Packed sequences keep a batch of 1, and causal is the window (-1, 0). `lse` [sq, b, n, 1]
@@ -114,13 +111,10 @@ def attention_block(
     `gradients(query, key, value, out, lse, grad)` takes the merged `out` and `lse`,
     and gives this part's share of the three gradients. It holds no tensor but the mask.
     """
-    bounds_q = checks.sequence_bounds(cu_seqlens_q, query)
-    bounds_kv = checks.sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
-    q, k, v = (x.squeeze(1) if bounds_q else x for x in (query, key, value))
-    checks.attention(q, k, v, window, bounds_q, bounds_kv, dropout_p)
+    q, k, v = (x if cu_seqlens_q is None else x.squeeze(1) for x in (query, key, value))
+    bounds = checks.attention((q, k, v), window, cu_seqlens_q, cu_seqlens_kv, dropout_p)
     checks.require(query.dim() == 4, "attention_block takes four dimensions", query=query)
     left, right = window or FULL
-    bounds = bounds_q or [0, len(query)], bounds_kv or [0, len(key)]
     spec = AttentionSpec(scale, (left, right), checks.attention_mask(mask, q, k), bounds, dropout_p)
     return _backend(query).attention_block(query.detach(), key.detach(), value.detach(), spec)
 

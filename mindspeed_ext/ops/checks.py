@@ -30,14 +30,16 @@ def sequence_bounds(cu_seqlens: Tensor | Sequence[int] | None, packed: Tensor) -
 
 
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    qkv: Sequence[Tensor],
     window: tuple[int, int] | None,
-    bounds_q: list[int] | None,
-    bounds_kv: list[int] | None,
+    cu_seqlens_q: Tensor | Sequence[int] | None,
+    cu_seqlens_kv: Tensor | Sequence[int] | None,
     dropout_p: float,
-) -> None:
+) -> tuple[list[int], list[int]]:
+    """Returns the cumulative lengths of the queries and of the keys, packed or not."""
+    query, key, value = qkv
+    bounds_q = sequence_bounds(cu_seqlens_q, query)
+    bounds_kv = sequence_bounds(bounds_q if cu_seqlens_kv is None else cu_seqlens_kv, key)
     require(
         len(bounds_q or ()) == len(bounds_kv or ()),
         "attention: cu_seqlens_q and cu_seqlens_kv must hold the same number of sequences",
@@ -58,6 +60,7 @@ def attention(
         f"attention: window is (left, right), each at least -1; got {window}",
     )
     require(0 <= dropout_p < 1, f"attention: dropout must lie in [0, 1); got {dropout_p}")
+    return bounds_q or [0, len(query)], bounds_kv or [0, len(key)]
 
 
 def attention_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Which keys a query may see. Shared by both attention backends."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,10 @@ FULL, CAUSAL = (-1, -1), (-1, 0)
 BLIND = -1e30
 #: The most packed sequences in one call of an NPU's kernel.
 MAX_PACKED_SEQUENCES = 1024
+
+
+#: What `ops.attention_block` returns.
+BlockResult = tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]
 
 
 class AttentionSpec(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patches.packing import is_bounds
 
 ATTENTION = "megatron.core.transformer.dot_product_attention.DotProductAttention"

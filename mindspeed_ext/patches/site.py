@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterable
 
 from mindspeed_ext import device, rules
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patches import release
 from mindspeed_ext.process_groups.layout import Layout
 from mindspeed_ext.rules import facts

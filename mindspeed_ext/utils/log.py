@@ -1,11 +1,9 @@
 """Our lines in the job's log."""
 
-from collections.abc import Iterable
-
 _said: set[str] = set()
 
 
-def say(lines: Iterable[str]) -> None:
+def say(*lines: str) -> None:
     """Print on rank 0."""
     import torch.distributed as dist
 
@@ -14,7 +12,7 @@ def say(lines: Iterable[str]) -> None:
             print(f"> mindspeed_ext: {line}", flush=True)
 
 
-def say_once(lines: Iterable[str]) -> None:
+def say_once(*lines: str) -> None:
     new = [line for line in lines if line not in _said]
     _said.update(new)
-    say(new)
+    say(*new)

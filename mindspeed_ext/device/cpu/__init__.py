@@ -1,7 +1,6 @@
 """The CPU, with gloo, in CUDA's place."""
 
-from mindspeed_ext.device import tensor_types
-from mindspeed_ext.device.base import Device
+from mindspeed_ext.device import Device, tensor_types
 from mindspeed_ext.device.cpu import gloo, runtime, tensors
 
 

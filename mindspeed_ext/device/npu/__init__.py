@@ -6,7 +6,7 @@ torch_npu's `transfer_to_npu` sends most CUDA calls to the NPU. The patches here
 import importlib
 import warnings
 
-from mindspeed_ext.device.base import Device
+from mindspeed_ext.device import Device
 from mindspeed_ext.errors import ConfigError
 
 _WAY_OUT = "Set MINDSPEED_EXT_DEVICE=cpu to run on the CPU on purpose."

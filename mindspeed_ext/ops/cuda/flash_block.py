@@ -1,21 +1,20 @@
 """Attention to a part of the keys, through the kernels that return their log-sum-exp."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from mindspeed_ext.ops import portable
 from mindspeed_ext.ops.cuda import flash, limits
-from mindspeed_ext.ops.masks import BLIND, CAUSAL, FULL, AttentionSpec
+from mindspeed_ext.ops.masks import BLIND, CAUSAL, FULL, AttentionSpec, BlockResult
 
-Block = tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]
 # cuDNN builds a plan for each shape, so it is not given the odd lengths of documents.
 _CUDNN_MULTIPLE = 512
 
 
-def _flash(inputs: tuple[Tensor, ...], lengths: flash.Sequences, spec: AttentionSpec) -> Block:
+def _flash(
+    inputs: tuple[Tensor, ...], lengths: flash.Sequences, spec: AttentionSpec
+) -> BlockResult:
     options, dropout_p = flash.options(spec), spec.dropout_p
     out, stored, *random, _ = torch.ops.aten._flash_attention_forward(
         *flash.operands(lengths, *inputs), *lengths, dropout_p, False, False, **options
@@ -55,7 +54,7 @@ def _torch_prefers_cudnn(inputs: tuple[Tensor, ...], causal: bool, dropout_p: fl
     return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
-def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: float) -> Block:
+def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: float) -> BlockResult:
     out, stored, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         *map(_by_head, inputs), None, True, dropout_p, causal, scale=scale
     )
@@ -73,7 +72,7 @@ def _cudnn(inputs: tuple[Tensor, ...], scale: float, causal: bool, dropout_p: fl
     return out.permute(2, 0, 1, 3), stored.view(*shape[:3], 1).permute(2, 0, 1, 3), gradients
 
 
-def attention_block(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Block:
+def attention_block(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> BlockResult:
     inputs = query, key, value
     if spec.mask is None and flash.takes(*inputs):
         lengths, causal = flash.sequences(*spec.bounds, query.device), spec.window == CAUSAL

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_ext.ops import portable
-from mindspeed_ext.ops.masks import BLIND, MAX_PACKED_SEQUENCES, AttentionSpec, Band
+from mindspeed_ext.ops.masks import BLIND, MAX_PACKED_SEQUENCES, AttentionSpec, Band, BlockResult
 from mindspeed_ext.ops.npu.flash import bands_of, fits, masking, packable
 from mindspeed_ext.ops.transfer import upload
 
@@ -53,9 +53,7 @@ def _by_head(x: Tensor, bands: list[Band]) -> Tensor:
     return stored.view(len(x), -1, 1).repeat(1, 1, _REPEATS)
 
 
-def attention_block(
-    query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+def attention_block(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> BlockResult:
     bands = bands_of(spec)
     packed = len(bands) > 1
     unpackable = packed and not (packable(bands) and len(bands) <= MAX_PACKED_SEQUENCES)

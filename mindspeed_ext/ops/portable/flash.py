@@ -1,6 +1,5 @@
 """Attention: PyTorch's fused kernels on CUDA, our blockwise form elsewhere."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_ext.ops.masks import AttentionSpec, Band
+from mindspeed_ext.ops.masks import AttentionSpec, Band, BlockResult
 from mindspeed_ext.ops.portable.blocks import Segment
 from mindspeed_ext.ops.portable.blockwise import BlockwiseAttention, Sweep
 
@@ -25,9 +24,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) ->
     return out.squeeze(1) if packed else out
 
 
-def attention_block(
-    query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-) -> tuple[Tensor, Tensor, Callable[..., tuple[Tensor, ...]]]:
+def attention_block(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> BlockResult:
     """Blockwise on every device: PyTorch's public kernels do not return their statistics."""
     sweep = Sweep.of(_segments(spec), spec.scale, spec.dropout_p, query)
     return *sweep.block(spec.mask, query, key, value), partial(sweep.block_gradients, spec.mask)

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mindspeed_ext import __version__, settings
-from mindspeed_ext.agreement import values
+from mindspeed_ext.agreement import rendezvous, values
 from mindspeed_ext.dist_train import state as dist_train
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.hccl.config import HcclConfig
@@ -96,8 +96,6 @@ def compare_if_not_yet(original: Call, *args: Any, **kwargs: Any) -> Any:
 def _compare(arguments: dict[str, Any], minutes: float) -> None:
     """`arguments` are the initializer's."""
     global _compared
-    from mindspeed_ext.agreement import rendezvous
-
     if dist.is_initialized() and (store := _store_with_peers()):
         ours, _compared = _settings(arguments), True
         rank, size = dist.get_rank(), dist.get_world_size()

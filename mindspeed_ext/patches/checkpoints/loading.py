@@ -72,7 +72,7 @@ def require_a_folder(original: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _start_afresh(load: Load, original: Call) -> None:
-    say([f"{load.option('load_dir')} holds no checkpoint, so the weights are random."])
+    say(f"{load.option('load_dir')} holds no checkpoint, so the weights are random.")
 
 
 def _read_megatrons(load: Load, original: Call) -> None:

@@ -98,7 +98,7 @@ def find_source(load: Load) -> None:
         with failing_together():
             sub_models.check(found, state.require_config(), save or None, load.is_strict)
         if not all(source and not source.weights_only for source in found.values()):
-            say_once(_initial_weights(name, source) for name, source in found.items())
+            say_once(*(_initial_weights(name, source) for name, source in found.items()))
 
 
 def _initial_weights(name: str, source: Source) -> str:

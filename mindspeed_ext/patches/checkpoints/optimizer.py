@@ -47,9 +47,7 @@ def check(load: Load) -> None:
                 f"{load.source.folder} holds no optimizer state. To go on without it, "
                 "pass --no-load-optim."
             )
-        say(
-            ["The checkpoint has no optimizer state, as --no-save-optim asks, so that starts anew."]
-        )
+        say("The checkpoint has no optimizer state, as --no-save-optim asks, so that starts anew.")
         load.loads_optimizer = False
         return
     with failing_together():
@@ -157,7 +155,7 @@ def _follow_scheduler(load: Load, group: dict[str, Any], bounds: dict[str, Any])
 def _fit_loss_scale(load: Load, scaler: Any) -> None:
     state = scaler.state_dict()
     if change := load.changes({"--initial-loss-scale": "initial_loss_scale"}):
-        say([f"The loss scale starts anew: {change}."])
+        say(f"The loss scale starts anew: {change}.")
         state["scale"] = state["scale"].new_full((1,), load.flags.initial_loss_scale)
     if load.changes({"--hysteresis": "hysteresis"}):
         state["hysteresis_tracker"] = scaler.hysteresis

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.utils.log import say_once
 
@@ -47,7 +47,7 @@ def carry_over(saved: Any, own: State) -> None:
         if candidates[0].get("grad_scaler"):
             target["grad_scaler"] = candidates[0]["grad_scaler"]
         elif target.get("grad_scaler"):
-            say_once(["The checkpoint has no dynamic loss scale; it starts at its initial value."])
+            say_once("The checkpoint has no dynamic loss scale; it starts at its initial value.")
 
 
 def _settings_for(group: State, saved: list[State]) -> State:

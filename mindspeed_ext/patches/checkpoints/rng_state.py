@@ -79,7 +79,7 @@ def restore_or_reseed(load: Load) -> None:
     if load.reseed_because:
         seed = 1 + zlib.crc32(f"{load.flags.seed} {load.iteration}".encode()) // 2
         _set_random_seed(seed, load.flags.data_parallel_random_init)
-        say([f"RNG states are reseeded, so dropout will differ: {load.reseed_because}."])
+        say(f"RNG states are reseeded, so dropout will differ: {load.reseed_because}.")
     elif load.restores_rng and load.source.kind is Kind.MEGATRON:
         _restore_own(load.source.folder)
 

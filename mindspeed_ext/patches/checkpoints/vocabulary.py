@@ -28,7 +28,7 @@ def pad_vocab_as_saved(original: Call, tokens: int, *args: Any, **kwargs: Any) -
     if saved % degree == 0:
         return saved
     change = f"TP {degree} does not divide the checkpoint's {saved} vocabulary rows"
-    say_once([f"{change}. They become {padded}, which shifts the loss."])
+    say_once(f"{change}. They become {padded}, which shifts the loss.")
     return padded
 
 

@@ -139,4 +139,4 @@ def _settle(load: Load, mismatch: Mismatch, by_position: bool) -> None:
             f"cannot load the optimizer's state from {folder}: {mismatch}. "
             "To give that state up, pass --no-load-optim."
         )
-    say([f"Loading only part of {folder}: {mismatch}. Weights that it lacks stay untrained."])
+    say(f"Loading only part of {folder}: {mismatch}. Weights that it lacks stay untrained.")

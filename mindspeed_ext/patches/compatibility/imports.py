@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import typing_extensions
 
 from mindspeed_ext import device
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import Call, PatchSet
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_ext import ops
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import PatchSet
 

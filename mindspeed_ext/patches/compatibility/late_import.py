@@ -4,7 +4,7 @@ import inspect
 import sys
 from typing import Any
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patching import targets
 
 _COMPILED = "_torchdynamo_orig_callable"

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_ext import device, settings
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 
 #: Arguments that only pick a kernel: (what the kernel needs, the value that does without it).
 #: The results are the same, and the fused operators take the kernels' place.

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patching import Call, PatchSet
 
 PATCHES = PatchSet()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patches.attention import is_local
 from mindspeed_ext.patches.packing import packed_indices

@@ -72,7 +72,7 @@ def validate(original: Call, *positional: Any, **keywords: Any) -> Any:
             original(trial, *call.args[1:], **call.kwargs)
             core_transformer_config_from_args(trial)  # which has checks of its own
     if args.rank == 0:
-        say(_notes(config, args))
+        say(*_notes(config, args))
     _keep(config, args.rank, validated)
     vars(args).update(changes[config.at(args.rank).name])
     result = original(*positional, **keywords)

@@ -80,7 +80,7 @@ def balance_global_batches(original: Call, *args: Any, **kwargs: Any) -> Any:
     recut = recut or functools.partial(_resample, loaders[0].batch_sampler, batches.samples)
     recut(length - length % batches.multiple, cut)
     kept = f", keeping the microbatches of {', '.join(whole)} whole" if whole else ""
-    say_once([f"Balancing each global batch by sample_cost{kept}."])
+    say_once(f"Balancing each global batch by sample_cost{kept}.")
     return loaders
 
 

@@ -117,10 +117,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _job_tokens(session: state.Session, owner: "_Work") -> torch.Tensor:
-    cp, tp = (session.placement.coordinate(owner.name, session.rank, axis) for axis in ("cp", "tp"))
-    if not release.has(changes.LOCAL_TOKEN_COUNTS):
-        tp += cp
-    total = owner.tokens * (owner.has_loss and tp == 0)
+    axes = ("tp",) if release.has(changes.LOCAL_TOKEN_COUNTS) else ("tp", "cp")
+    is_copy = any(session.placement.coordinate(owner.name, session.rank, axis) for axis in axes)
+    total = owner.tokens * (owner.has_loss and not is_copy)
     torch.distributed.all_reduce(total, group=session.trained_group)
     return total
 

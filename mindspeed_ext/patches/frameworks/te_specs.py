@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patching import Call, PatchSet, bind
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patches.frameworks import te_specs
 from mindspeed_ext.patches.packing import packed_indices
 from mindspeed_ext.patching import Call, PatchSet, bind

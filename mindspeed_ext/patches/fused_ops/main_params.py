@@ -49,12 +49,8 @@ def _own_part(optimizer: Any, param: Tensor, whole: Tensor) -> Tensor:
 )
 def widen_grads(original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     pairs = _pairs(optimizer)
-    if (
-        not pairs
-        or args
-        or kwargs
-        or all(param.main_grad.dtype == main.dtype for param, main in pairs)
-    ):
+    is_wide = all(param.main_grad.dtype == main.dtype for param, main in pairs or ())
+    if not pairs or is_wide or args or kwargs:
         return original(optimizer, *args, **kwargs)
     grads = [_own_part(optimizer, param, param.main_grad) for param, _ in pairs]
     for (param, main), grad in zip(pairs, flat.widen(grads), strict=True):

@@ -93,8 +93,6 @@ def update_world(config: HcclConfig) -> None:
     options.hccl_config = before | wanted
     if late := [key for key in wanted if before.get(key) != wanted[key] and key != keys.LABEL]:
         say_once(
-            [
-                f"The world group got {', '.join(late)} after init_process_group, which is too "
-                "late if it has run a collective."
-            ]
+            f"The world group got {', '.join(late)} after init_process_group, which is too "
+            "late if it has run a collective."
         )

@@ -12,7 +12,6 @@ import torch
 from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.high_availability import files, pieces
-from mindspeed_ext.patches.high_availability import replicas
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ def _is_expert(param: torch.Tensor) -> bool:
 
 def _owner(expert: bool) -> Owner:
     from megatron.core import parallel_state as mpu
+
+    from mindspeed_ext.patches.high_availability import replicas
 
     name = f"pp{mpu.get_pipeline_model_parallel_rank()}"
     if expert:

@@ -3,68 +3,44 @@
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core import parallel_state as mpu
 
 from mindspeed_ext.patches import changes, release
-
-__all__ = [
-    "ttp_get_dp_cp_ranks",
-    "ttp_get_dp_cp_replica_group",
-    "ttp_get_dp_cp_replica_group_gloo",
-    "ttp_get_dp_ep_ranks",
-    "ttp_get_dp_ep_replica_group",
-    "ttp_get_dp_ep_replica_group_gloo",
-    "ttp_get_dp_ranks",
-    "ttp_get_replica_dp_num",
-]
-
-
-def _megatron() -> Any:
-    from megatron.core import parallel_state
-
-    return parallel_state
-
-
-def _ranks(group: Any) -> list[int]:
-    return dist.get_process_group_ranks(group)
 
 
 def ttp_get_dp_cp_replica_group() -> Any:
     """The part of this rank's DP x CP group over which one copy of the optimizer is sharded."""
-    return _megatron().get_data_parallel_group(
-        with_context_parallel=True, partial_data_parallel=True
-    )
+    return mpu.get_data_parallel_group(with_context_parallel=True, partial_data_parallel=True)
 
 
 def ttp_get_dp_cp_replica_group_gloo() -> Any:
-    return _megatron().get_data_parallel_group_gloo(
-        with_context_parallel=True, partial_data_parallel=True
-    )
+    return mpu.get_data_parallel_group_gloo(with_context_parallel=True, partial_data_parallel=True)
 
 
 def ttp_get_dp_ep_replica_group() -> Any:
     """The same part of the expert DP group."""
     if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):  # experts stay with the dense layers
         return ttp_get_dp_cp_replica_group()
-    return _megatron().get_expert_data_parallel_group(partial_expert_data_parallel=True)
+    return mpu.get_expert_data_parallel_group(partial_expert_data_parallel=True)
 
 
 def ttp_get_dp_ep_replica_group_gloo() -> Any:
     if not release.has(changes.EXPERT_OPTIMIZER_INSTANCES):
         return ttp_get_dp_cp_replica_group_gloo()
-    return _megatron().get_expert_data_parallel_group_gloo(partial_expert_data_parallel=True)
+    return mpu.get_expert_data_parallel_group_gloo(partial_expert_data_parallel=True)
 
 
 def ttp_get_dp_cp_ranks() -> list[int]:
     """The ranks of the whole DP x CP group, all replicas together."""
-    return _ranks(_megatron().get_data_parallel_group(with_context_parallel=True))
+    return dist.get_process_group_ranks(mpu.get_data_parallel_group(with_context_parallel=True))
 
 
 def ttp_get_dp_ep_ranks() -> list[int]:
-    return _ranks(_megatron().get_expert_data_parallel_group())
+    return dist.get_process_group_ranks(mpu.get_expert_data_parallel_group())
 
 
 def ttp_get_dp_ranks() -> list[int]:
-    return _ranks(_megatron().get_data_parallel_group())
+    return dist.get_process_group_ranks(mpu.get_data_parallel_group())
 
 
 def ttp_get_replica_dp_num() -> int:

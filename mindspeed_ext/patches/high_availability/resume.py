@@ -57,7 +57,7 @@ def prefer_if_newer(load: Load) -> None:
         if not all(seen):
             raise ConfigError(f"rank {seen.index([])} does not see the rescue checkpoint {folder}")
         if gaps := [each for each in problems if isinstance(each, files.Incomplete)]:
-            say([f"Passing over the unusable rescue checkpoint {folder}: {gaps[0]}."])
+            say(f"Passing over the unusable rescue checkpoint {folder}: {gaps[0]}.")
             continue
         raise ConfigError(
             f"cannot continue from the rescue checkpoint {folder}: {str(problems[0]).rstrip('.')}. "
@@ -78,7 +78,7 @@ def _pass_over(load: Load, folder: Path) -> None:
         raise ConfigError(
             f"{what}. Start once with --enable-high-availability to make it an ordinary one."
         )
-    say([f"{what}, so this job takes {load.source}."])
+    say(f"{what}, so this job takes {load.source}.")
 
 
 def _changes(load: Load, saved: dict[str, Any], names: tuple[str, ...]) -> str:
@@ -124,7 +124,7 @@ def read(load: Load) -> None:
     for name in rescue.COUNTERS:
         setattr(counters(), name, progress["counters"][name])
     update_num_microbatches(consumed_samples=counters().consumed_train_samples)
-    say([f"Continuing from the rescue checkpoint {load.source.folder}."])
+    say(f"Continuing from the rescue checkpoint {load.source.folder}.")
     if not load.option("load_rng"):
         return
     if found.rng_states:

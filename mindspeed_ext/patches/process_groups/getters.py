@@ -3,34 +3,33 @@
 Where the feature is off, those of overlap and window groups give None, and the others raise.
 """
 
-from typing import Any as _Any
+from typing import Any
 
-from mindspeed_ext.context_parallel.flags import HYBRID as _HYBRID
-from mindspeed_ext.patches.process_groups import extra as _extra
-from mindspeed_ext.patches.process_groups import state as _state
-from mindspeed_ext.process_groups import groups as _groups
-
-
-def _hybrid() -> _groups.ContextGroups:
-    return _extra.context_groups(_HYBRID)
+from mindspeed_ext.context_parallel.flags import HYBRID
+from mindspeed_ext.patches.process_groups import extra, state
+from mindspeed_ext.process_groups import groups
 
 
-def _ring() -> _groups.ContextGroups:
-    _, layout = _state.require_layout("a getter of the ring")
-    return _hybrid() if _HYBRID in layout.context.kinds else _extra.context_groups()
+def _hybrid() -> groups.ContextGroups:
+    return extra.context_groups(HYBRID)
 
 
-def _nd(name: str) -> _groups.GroupInfo:
+def _ring() -> groups.ContextGroups:
+    _, layout = state.require_layout("a getter of the ring")
+    return _hybrid() if HYBRID in layout.context.kinds else extra.context_groups()
+
+
+def _nd(name: str) -> groups.GroupInfo:
     needs = "--use-nd-matmul or --tp-2d" if name.startswith("nd1") else "--use-nd-matmul"
-    return _extra.comm(name, needs)
+    return extra.comm(name, needs)
 
 
-def get_context_parallel_group_for_send_recv_overlap() -> _Any:
-    _, layout = _state.require_layout("get_context_parallel_group_for_send_recv_overlap")
-    return _extra.group("tp_y_cp_overlap" if layout.tensor.xy == (layout.tp, 1) else "cp2")
+def get_context_parallel_group_for_send_recv_overlap() -> Any:
+    _, layout = state.require_layout("get_context_parallel_group_for_send_recv_overlap")
+    return extra.group("tp_y_cp_overlap" if layout.tensor.xy == (layout.tp, 1) else "cp2")
 
 
-def get_context_parallel_group_for_hybrid_ulysses() -> _Any:
+def get_context_parallel_group_for_hybrid_ulysses() -> Any:
     return _hybrid().ulysses.group
 
 
@@ -42,7 +41,7 @@ def get_context_parallel_for_hybrid_ulysses_rank() -> int:
     return _hybrid().ulysses.index
 
 
-def get_context_parallel_group_for_hybrid_ring() -> _Any:
+def get_context_parallel_group_for_hybrid_ring() -> Any:
     return _hybrid().ring.group
 
 
@@ -58,12 +57,12 @@ def get_context_parallel_for_hybrid_ring_global_ranks() -> list[int]:
     return list(_hybrid().ring.ranks)
 
 
-def get_ring_group_for_intra_window() -> _Any:
-    return _extra.group("cp_ring_intra")
+def get_ring_group_for_intra_window() -> Any:
+    return extra.group("cp_ring_intra")
 
 
-def get_ring_group_for_intra_window_send_recv_overlap() -> _Any:
-    return _extra.group("cp_ring_intra_overlap")
+def get_ring_group_for_intra_window_send_recv_overlap() -> Any:
+    return extra.group("cp_ring_intra_overlap")
 
 
 def get_ring_ranks_for_intra_window() -> list[int]:
@@ -78,7 +77,7 @@ def get_ring_ranks_for_inter_window_dkv() -> list[int]:
     return _ring().across_windows(1)
 
 
-def get_tensor_model_parallel_group_for_nd1_dim1() -> _Any:
+def get_tensor_model_parallel_group_for_nd1_dim1() -> Any:
     return _nd("nd1_dim1").group
 
 
@@ -94,7 +93,7 @@ def get_tensor_model_parallel_group_for_nd1_dim1_world_size() -> int:
     return _nd("nd1_dim1").size
 
 
-def get_tensor_model_parallel_group_for_nd1_dim2() -> _Any:
+def get_tensor_model_parallel_group_for_nd1_dim2() -> Any:
     return _nd("nd1_dim2").group
 
 
@@ -110,7 +109,7 @@ def get_tensor_model_parallel_group_for_nd1_dim2_world_size() -> int:
     return _nd("nd1_dim2").size
 
 
-def get_tensor_model_parallel_group_for_nd2_dim1() -> _Any:
+def get_tensor_model_parallel_group_for_nd2_dim1() -> Any:
     return _nd("nd2_dim1").group
 
 
@@ -118,7 +117,7 @@ def get_tensor_model_parallel_world_size_for_nd2_dim1() -> int:
     return _nd("nd2_dim1").size
 
 
-def get_tensor_model_parallel_group_for_nd2_dim2() -> _Any:
+def get_tensor_model_parallel_group_for_nd2_dim2() -> Any:
     return _nd("nd2_dim2").group
 
 
@@ -130,16 +129,16 @@ def get_tp_x_ring_global_ranks() -> list[int]:
     return list(_nd("nd1_dim1").ranks)
 
 
-def get_tp_x_sd_rcv_overlap_group() -> _Any:
-    return _extra.group("ag_x_sd_rcv_overlap")
+def get_tp_x_sd_rcv_overlap_group() -> Any:
+    return extra.group("ag_x_sd_rcv_overlap")
 
 
 def get_tp_y_ring_global_ranks() -> list[int]:
     return list(_nd("nd1_dim2").ranks)
 
 
-def get_tp_y_sd_rcv_overlap_group() -> _Any:
-    return _extra.group("ag_y_sd_rcv_overlap")
+def get_tp_y_sd_rcv_overlap_group() -> Any:
+    return extra.group("ag_y_sd_rcv_overlap")
 
 
 class TensorParallelYUnionCP:
@@ -152,15 +151,15 @@ class TensorParallelYUnionCP:
         return cls._instance
 
     @property
-    def _comm(self) -> _groups.GroupInfo:
-        return _extra.comm("tp_y_cp", "--tp-2d", overlap_group="tp_y_cp_overlap")
+    def _comm(self) -> groups.GroupInfo:
+        return extra.comm("tp_y_cp", "--tp-2d", overlap_group="tp_y_cp_overlap")
 
     @property
-    def group(self) -> _Any:
+    def group(self) -> Any:
         return self._comm.group
 
     @property
-    def overlap_group(self) -> _Any:
+    def overlap_group(self) -> Any:
         return self._comm.overlap_group
 
     @property

@@ -82,9 +82,9 @@ def report(setup: state.Setup) -> None:
             buffer = f", buffer {size} MB" if size else ""
             shown = (family for family in layout.families[name] if family.size > 1)
             lines += [f"  {name}: {summary.describe(family)}{buffer}" for family in shown]
-        say(["\n".join(lines)])
-        say_once(f"{model}{note}" for note in flags.notes(layout))
-    say_once(setup.config.notes(names, device.current().name))
+        say("\n".join(lines))
+        say_once(*(f"{model}{note}" for note in flags.notes(layout)))
+    say_once(*setup.config.notes(names, device.current().name))
 
 
 @PATCHES.wrap(

@@ -40,6 +40,6 @@ def fit_request(template: dict[Any, Any], saved_keys: Iterable[str]) -> None:
             f"reads {FORMAT}. Upgrade it, or pass --no-load-optim."
         )
     if asking and not formats:
-        say(["The checkpoint has no loss scale, so it starts at --initial-loss-scale."])
+        say("The checkpoint has no loss scale, so it starts at --initial-loss-scale.")
         for part in asking:
             del part[_KEY]

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from mindspeed_ext.device.packages import usable
+from mindspeed_ext.device import usable
 from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.sharded_optimizer.cpu_adam import CpuAdamW
 
