@@ -39,8 +39,7 @@ def current() -> Device:
         import torch
 
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device: Device = importlib.import_module(f"{__name__}.{name}").load()
-    return device
+    return importlib.import_module(f"{__name__}.{name}").load()
 
 
 def usable(package: str) -> bool:

@@ -6,7 +6,7 @@ from mindspeed_ext import settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.features.base import Feature
 from mindspeed_ext.patches import changes
-from mindspeed_ext.patches.sharded_optimizer import offload, zero, zero_checkpoints, zero_flags
+from mindspeed_ext.patches.sharded_optimizer import offload, zero, zero_checkpoints
 from mindspeed_ext.patching import PatchManager
 
 
@@ -28,7 +28,7 @@ class ShardedOptimizer(Feature):
         if args.zero_stage:
             args.use_distributed_optimizer = True
         if args.zero_stage == 2:
-            zero_flags.choose_fsdp(args)
+            zero.choose_fsdp(args)
         if args.optimizer_cpu_offload and offload.is_ours():
             args.use_precision_aware_optimizer = True
 

@@ -34,9 +34,8 @@ def fields(options: Mapping[str, Any], num_layers: int) -> dict[str, Any]:
 
 def check(config: Any) -> None:
     """Older releases find out in the first forward pass, by running past a stage's last layer."""
-    stages = config.pipeline_model_parallel_size * (
-        config.virtual_pipeline_model_parallel_size or 1
-    )
+    virtual = config.virtual_pipeline_model_parallel_size or 1
+    stages = config.pipeline_model_parallel_size * virtual
     layers, count = config.num_layers // stages, config.recompute_num_layers
     if config.recompute_method == "uniform" and layers % count:
         raise ConfigError(f"cannot recompute a stage's {layers} layers in runs of {count}")

@@ -26,7 +26,6 @@ def once_per_tensor(fn: Callable[..., T]) -> Callable[..., T]:
         key = view, tensor._version, options
         if storage not in latest or latest[storage][0] != key:
             latest[storage] = key, fn(tensor, *options)
-        result: T = latest[storage][1]
-        return result
+        return latest[storage][1]
 
     return remembered

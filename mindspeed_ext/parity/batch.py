@@ -21,7 +21,7 @@ def this_ranks_part(batch: dict[str, Any]) -> dict[str, Any]:
     return cut(batch, **accepted(cut, cp_group=group, is_hybrid_cp=False, dynamic_cp=False))
 
 
-def _sum_over_sequence(value: torch.Tensor) -> torch.Tensor:
+def sum_over_sequence(value: torch.Tensor) -> torch.Tensor:
     """The sum of `value` over the ranks that share a sequence, outside autograd."""
     total, group = value.detach().clone(), parallel_state.get_context_parallel_group()
     if group.size() > 1:
@@ -34,7 +34,7 @@ def loss(
 ) -> tuple[Any, ...]:
     """What Megatron's schedule wants of a loss function: a sum, its token count and a report."""
     totals, counts = (losses.float() * counted).sum(1), counted.sum(1)
-    whole = _sum_over_sequence(torch.stack([totals, counts]))
+    whole = sum_over_sequence(torch.stack([totals, counts]))
     total, count = whole[:, :reported_rows].sum(1).tolist()
     tokens = counts if release.has(changes.LOCAL_TOKEN_COUNTS) else whole[1]
     return totals.sum(), tokens.sum().int(), {"index": index, "loss": total / max(count, 1)}

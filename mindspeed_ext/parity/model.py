@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -88,12 +89,7 @@ def _index(shard: Any) -> tuple[int | slice, ...]:
 
 
 def weights(chunks: list[Any]) -> list[Piece]:
-    return [
-        Piece(
-            view.key, view.global_shape, view.index, view.data.to("cpu", torch.float32, copy=True)
-        )
-        for view in _views(chunks)
-    ]
+    return [replace(v, data=v.data.to("cpu", torch.float32, copy=True)) for v in _views(chunks)]
 
 
 def gradients(chunks: list[Any]) -> list[Piece]:

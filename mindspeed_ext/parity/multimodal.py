@@ -17,6 +17,7 @@ from mindspeed_ext.demo import captioner
 from mindspeed_ext.dist_train import state
 from mindspeed_ext.dist_train.batches import Cut
 from mindspeed_ext.parity import model
+from mindspeed_ext.parity.batch import sum_over_sequence
 from mindspeed_ext.parity.job import MultimodalJob, Piece, Step
 from mindspeed_ext.patches import changes, release
 
@@ -138,8 +139,7 @@ class MultimodalTrainer(Trainer):
             places = torch.arange(self.job.seq_length, device=losses.device)
             mask = captioner.own_part(places < batch["length"][:, None], 1)
             sums, count = (losses.float() * mask).sum(1), batch["length"].sum()
-            whole = sums.detach().clone()
-            torch.distributed.all_reduce(whole, group=parallel_state.get_context_parallel_group())
+            whole = sum_over_sequence(sums)
             lines = [{"index": indices[0] // len(indices), "loss": (whole.sum() / count).item()}]
             if self.job.balance == "samples":
                 lines = [

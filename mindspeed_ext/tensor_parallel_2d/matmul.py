@@ -34,8 +34,7 @@ def linear(x: Tensor, weight: Tensor, cut: WeightGrid) -> Tensor:
     require_divisible(
         "a linear layer's token count", tokens, {"its input's parts": cut.inputs.size}
     )
-    out: Tensor = _Linear.apply(x, weight, cut)
-    return out
+    return _Linear.apply(x, weight, cut)
 
 
 def _times(matrix: Tensor) -> transfers.RowMap:

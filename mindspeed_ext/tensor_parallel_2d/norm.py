@@ -14,8 +14,7 @@ from mindspeed_ext.tensor_parallel_2d.transfers import all_gather_async
 
 def normalize(x: Tensor, gain: Tensor, comm: GroupInfo, eps: float, centered: bool) -> Tensor:
     """`gain` is this rank's part; `centered` subtracts the mean, as LayerNorm does."""
-    out: Tensor = _Normalize.apply(x, gain, comm, eps, centered)
-    return out
+    return _Normalize.apply(x, gain, comm, eps, centered)
 
 
 def _moments(x: Tensor, comm: GroupInfo, centered: bool) -> tuple[Tensor | None, Tensor]:

@@ -33,8 +33,7 @@ class Tiling(NamedTuple):
 
 def move(x: Tensor, comm: GroupInfo, source: Tiling | None, target: Tiling | None) -> Tensor:
     """None stands for a whole copy on every rank, whose gradient is whole on every rank too."""
-    moved: Tensor = _Move.apply(x, comm, source, target)
-    return moved
+    return _Move.apply(x, comm, source, target)
 
 
 class _Move(torch.autograd.Function):

@@ -20,3 +20,8 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], labels: Mapping[
         for label, name in labels.items()
         if name in was and was[name] != now.get(name)
     )
+
+
+def as_list(value: Any) -> list[Any]:
+    """Many of Megatron's arguments take one value, or a list."""
+    return value if isinstance(value, list) else [value]

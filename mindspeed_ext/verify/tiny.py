@@ -9,7 +9,7 @@ from mindspeed_ext.parity import Job
 from mindspeed_ext.patches import changes, release
 from mindspeed_ext.process_groups import flags as layout_flags
 from mindspeed_ext.process_groups.layout import Layout
-from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.flags import as_list, flag
 from mindspeed_ext.verify.flags import CARRIED, ENDS, PACKING, Values
 
 _INSTANCES = "num_distributed_optimizer_instances"
@@ -75,7 +75,7 @@ def gpt_job_fields(values: Values) -> Values:
         job["model"]["mtp_num_layers"] = min(2, values["mtp_num_layers"])
     if values["freeze_base_model_for_mtp"]:
         job["freeze"] += ("embedding", "decoder", "output_layer")
-    if "global_aux_loss" in _listed(job["model"].get(_BALANCING)):
+    if "global_aux_loss" in as_list(job["model"].get(_BALANCING)):
         job["concurrent"] = layout.dp
     if any(values[name] for name in PACKING):
         padded = bool(values["num_experts"]) and release.has(changes.ROUTER_PADDING_MASK)
@@ -87,13 +87,9 @@ def gpt_job_fields(values: Values) -> Values:
     return job | {"uneven": True}
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _balancing(values: Values, replicas: int, one_model: bool) -> Values:
     """The router's auxiliary losses, but for those that one process cannot repeat."""
-    kinds, factors = _listed(values[_BALANCING]), _listed(values["moe_aux_loss_coeff"])
+    kinds, factors = as_list(values[_BALANCING]), as_list(values["moe_aux_loss_coeff"])
     repeatable = {"aux_loss", "seq_aux_loss"} | ({"global_aux_loss"} if one_model else set())
     if "global_aux_loss" in kinds and replicas > 1:
         repeatable.remove("aux_loss")  # one process joins the replicas' microbatches
@@ -106,8 +102,8 @@ def _balancing(values: Values, replicas: int, one_model: bool) -> Values:
 
 def left_out(values: Values, job: Job) -> list[str]:
     """What the tiny job lacks of the flags that it usually follows."""
-    kinds = set(_listed(values[_BALANCING])) - {"none", *_listed(job.model.get(_BALANCING))}
-    if not any(_listed(values["moe_aux_loss_coeff"])):
+    kinds = set(as_list(values[_BALANCING])) - {"none", *as_list(job.model.get(_BALANCING))}
+    if not any(as_list(values["moe_aux_loss_coeff"])):
         kinds -= {"aux_loss", "seq_aux_loss", "global_aux_loss"}
     unread = [] if job.documents else [*PACKING, "reset_attention_mask"]
     return [flag(name) for name in unread if values[name]] + [

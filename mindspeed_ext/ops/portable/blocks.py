@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mindspeed_ext.ops.masks import Band
+from mindspeed_ext.ops.masks import AttentionSpec, Band
 
 # Scores that one thread handles at a time: enough to hide Python, few enough to stay in cache.
 _BLOCK_ELEMENTS = 1 << 19
@@ -29,6 +30,13 @@ class Block(NamedTuple):
     keys: slice
     #: Columns of the block that hold hidden keys, each with a [rows, 1, columns] bias of 0 or -inf.
     biases: list[tuple[slice, Tensor]]
+
+
+def segments_of(spec: AttentionSpec) -> list[Segment]:
+    return [
+        Segment(q0, k0, Band.of(q1 - q0, k1 - k0, spec.window))
+        for (q0, q1), (k0, k1) in zip(*map(pairwise, spec.bounds), strict=True)
+    ]
 
 
 def _size(span: slice) -> int:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_ext.ops.masks import BLIND
+from mindspeed_ext.ops.masks import BLIND, AttentionSpec
 from mindspeed_ext.ops.portable import cpu_kernel
-from mindspeed_ext.ops.portable.blocks import Block, Segment, cut
+from mindspeed_ext.ops.portable.blocks import Block, Segment, cut, segments_of
 from mindspeed_ext.ops.portable.precision import LOG2_E, wide_dtype
 
 # An accelerator takes blocks as large as this many threads of a CPU would share.
@@ -96,10 +96,10 @@ class Sweep:
     threads: int
 
     @classmethod
-    def of(cls, segments: list[Segment], scale: float, dropout_p: float, like: Tensor) -> "Sweep":
-        seed = int(torch.randint(1 << 62, (), device=like.device)) if dropout_p else 0
+    def of(cls, spec: AttentionSpec, like: Tensor) -> "Sweep":
+        seed = int(torch.randint(1 << 62, (), device=like.device)) if spec.dropout_p else 0
         threads = torch.get_num_threads() if like.is_cpu else _DEVICE_THREADS
-        return cls(segments, scale, dropout_p, seed, threads)
+        return cls(segments_of(spec), spec.scale, spec.dropout_p, seed, threads)
 
     def _start(self, q: Tensor, mask: Tensor | None) -> tuple[Iterator[Block], _Dropout | None]:
         dropout = _Dropout(self.dropout_p, self.seed, q.device) if self.dropout_p else None
@@ -201,18 +201,9 @@ class BlockwiseAttention(torch.autograd.Function):
     """Takes and returns [s, b, heads, d]."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        segments: list[Segment],
-        mask: Tensor | None,
-        scale: float,
-        dropout_p: float,
-    ) -> Tensor:
-        ctx.sweep = Sweep.of(segments, scale, dropout_p, query)
-        inputs = _inputs(query, key, value, scale)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        ctx.sweep, mask = Sweep.of(spec, query), spec.mask
+        inputs = _inputs(query, key, value, spec.scale)
         out, lse = ctx.sweep.forward(*inputs, mask)
         result = _by_token(out, query.shape[1], query.dtype)
         ctx.save_for_backward(*inputs, mask, result, lse)
@@ -222,4 +213,4 @@ class BlockwiseAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        return *ctx.sweep.backward(saved[:3], *saved[3:], grad, grad.dtype), None, None, None, None
+        return *ctx.sweep.backward(saved[:3], *saved[3:], grad, grad.dtype), None

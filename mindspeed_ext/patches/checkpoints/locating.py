@@ -14,7 +14,7 @@ from mindspeed_ext.dist_train import state
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches.checkpoints.context import Load, policy
 from mindspeed_ext.utils.collectives import failing_together
-from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.flags import as_list, flag
 from mindspeed_ext.utils.log import say_once
 
 #: Flags that make no sense on random weights.
@@ -71,7 +71,7 @@ def _newer(persistent: Source, request: Request, folder: str | None) -> Source:
 def _own_paths(flags: Namespace) -> tuple[str, ...]:
     """What the job reads or writes besides its checkpoints may lie beside them."""
     values = (value for name, value in vars(flags).items() if name not in ("load", "save"))
-    words = [word for value in values for word in (value if isinstance(value, list) else [value])]
+    words = [word for value in values for word in as_list(value)]
     if flags.non_persistent_ckpt_type and flags.load:
         words.append(os.path.join(flags.load, "non_persistent"))
     return tuple(os.path.abspath(word) for word in words if word and isinstance(word, str))

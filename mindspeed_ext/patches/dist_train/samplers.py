@@ -12,7 +12,7 @@ from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes
 from mindspeed_ext.patching import Call, PatchSet
 from mindspeed_ext.utils.collectives import from_all_ranks
-from mindspeed_ext.utils.flags import flag
+from mindspeed_ext.utils.flags import as_list, flag
 from mindspeed_ext.utils.log import say_once
 
 PATCHES = PatchSet()
@@ -101,10 +101,8 @@ def _needs_whole(name: str, args: Namespace) -> bool:
     """Whether the gradient depends on which samples meet in a microbatch of this sub-model."""
     value = vars(args).get
     if args.num_experts:
-        kinds, factors = (
-            setting if isinstance(setting, list) else [setting]
-            for setting in (args.moe_router_load_balancing_type, args.moe_aux_loss_coeff)
-        )
+        kinds = as_list(args.moe_router_load_balancing_type)
+        factors = as_list(args.moe_aux_loss_coeff)
         by_step = "global_aux_loss" in kinds and any(factors)
         if by_step or value("moe_expert_rank_capacity_factor"):
             cause = "global_aux_loss" if by_step else "--moe-expert-rank-capacity-factor"

@@ -13,6 +13,7 @@ from mindspeed_ext.patches.dist_train.optimizer import check_shared
 from mindspeed_ext.patches.documents.relay import with_bounds
 from mindspeed_ext.patching import PatchSet
 from mindspeed_ext.rules import book
+from mindspeed_ext.utils.flags import as_list
 
 PATCHES = PatchSet()
 
@@ -97,23 +98,19 @@ def _parts(session: state.Session, model: Any, data: Any) -> Iterator[tuple[str,
     """The name, the model and the data iterator of each sub-model on this rank."""
     from megatron.core.utils import get_model_config
 
-    names, models = state.get_local_names(), _listed(model)
+    names, models = state.get_local_names(), as_list(model)
     if len(models) == 1:
         config = get_model_config(models[0])
         models = [
             each.follow(models[0], config) for each in session.colocated_models.values()
         ] + models
-    iterators = [None] * len(names) if data is None else _listed(data)
+    iterators = [None] * len(names) if data is None else as_list(data)
     if len(models) != len(names) or len(iterators) != len(names):
         raise ConfigError(
             f"this rank needs one model and one data iterator for each of {', '.join(names)}, not "
             f"{len(models)} and {len(iterators)}. There are no virtual pipeline stages."
         )
     return zip(names, models, iterators, strict=True)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _job_tokens(session: state.Session, owner: "_Work") -> torch.Tensor:
@@ -160,7 +157,7 @@ class _Work:
     def begin_training(self) -> None:
         self.trains = torch.is_grad_enabled()
         if self.config.no_sync_func is not None:
-            self.unsynced.enter_context(_listed(self.config.no_sync_func)[-1]())
+            self.unsynced.enter_context(as_list(self.config.no_sync_func)[-1]())
 
     def forward(self, number: int, inputs: dict[str, Any]) -> Any:
         with state.use(self.name), torch.set_grad_enabled(self.trains):
@@ -187,7 +184,7 @@ class _Work:
             self.data,
             self.model,
             self.microbatches,
-            _listed(previous),
+            as_list(previous),
             self.reports if self.has_loss else [],
             self.config,
             collect_non_loss_data=self.collect,

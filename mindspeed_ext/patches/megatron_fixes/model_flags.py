@@ -87,12 +87,10 @@ def keep_options_in_effect(original: Call, config: Any, *args: Any, **kwargs: An
     is_variant = clamps or vars(config).get("glu_linear_offset")
     if is_variant:
         config.moe_shared_expert_overlap &= release.has(changes.OVERLAPPED_GLU_VARIANTS)
-    if is_variant or (
-        config.num_moe_experts and config.add_bias_linear and config.gated_linear_unit
-    ):
-        config.bias_activation_fusion &= (
-            getattr(config.activation_func, "__name__", "") == "quick_gelu"
-        )
+    has_expert_biases = config.num_moe_experts and config.add_bias_linear
+    is_quick = getattr(config.activation_func, "__name__", "") == "quick_gelu"
+    if is_variant or (has_expert_biases and config.gated_linear_unit):
+        config.bias_activation_fusion &= is_quick
     if config.fp32_residual_connection and config.pipeline_dtype is not None:
         config.pipeline_dtype = torch.float32
     original(config, *args, **kwargs)

@@ -1,6 +1,7 @@
 """`--zero-stage 2`: Megatron-FSDP with whole weights, off CUDA and with torch's Adam."""
 
 import weakref
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from mindspeed_ext import device, settings
 from mindspeed_ext.errors import ConfigError
 from mindspeed_ext.patches import changes, site
 from mindspeed_ext.patches.process_groups import state
-from mindspeed_ext.patches.sharded_optimizer import gathering, zero_flags
+from mindspeed_ext.patches.sharded_optimizer import gathering
 from mindspeed_ext.patching import Call, PatchSet, bind
 from mindspeed_ext.rules import book
 
@@ -21,6 +22,15 @@ _FSDP = "megatron.core.distributed.fsdp"
 _ADAPTER = f"{_FSDP}.mcore_fsdp_adapter.FullyShardedDataParallel"
 _ADAPTER_V1 = f"{_FSDP}.mcore_adapter_v1.FullyShardedDataParallelV1"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer.DistributedOptimizer"
+#: As arguments, and as fields of `DistributedDataParallelConfig`.
+STAGE_2 = {
+    "use_distributed_optimizer": True,
+    "use_megatron_fsdp": True,
+    "data_parallel_sharding_strategy": "optim_grads",
+    "overlap_grad_reduce": True,
+    "gradient_reduce_div_fusion": False,  # a reduction that only NCCL has
+    "average_in_collective": False,  # the same mean; FSDP fails at it without experts
+}
 _models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -31,6 +41,15 @@ def is_on() -> bool:
 def is_in_use() -> bool:
     """A model goes on training and saving as it was built, whatever `repatch` sets later."""
     return is_on() or bool(_models)
+
+
+def choose_fsdp(args: Namespace) -> None:
+    """Set the arguments under which Megatron's training loop builds and saves FSDP."""
+    vars(args).update(STAGE_2, ckpt_format="fsdp_dtensor", gradient_accumulation_fusion=False)
+    wants_fp32 = args.bf16 or args.accumulate_allreduce_grads_in_fp32
+    in_fp32 = wants_fp32 and not args.grad_reduce_in_bf16
+    if in_fp32 and getattr(args, "megatron_fsdp_main_grads_dtype", None) == "auto":
+        args.megatron_fsdp_main_grads_dtype = "fp32"  # as DDP accumulates them
 
 
 @GUARD.wrap(
@@ -83,7 +102,7 @@ def keep_rng_states(original: Call, self: Any) -> None:
 
 
 def _configure(ddp_config: Any) -> None:
-    vars(ddp_config).update(zero_flags.STAGE_2)
+    vars(ddp_config).update(STAGE_2)
     if ddp_config.grad_reduce_in_fp32 and hasattr(ddp_config, "megatron_fsdp_main_grads_dtype"):
         ddp_config.megatron_fsdp_main_grads_dtype = (
             ddp_config.megatron_fsdp_main_grads_dtype or torch.float32

@@ -47,8 +47,7 @@ def run_block(forward: Callable[..., Tensor], call: BoundArguments, layout: Layo
     if block.post_process:
         return _rows(tiles.move(x, tp, tiling, None), None if order is None else order.argsort())
     # The next stage reads the sequence length off this shape.
-    sent: Tensor = make_viewless_tensor(x.reshape(tokens, x.shape[1], -1), True, keep_graph=True)
-    return sent
+    return make_viewless_tensor(x.reshape(tokens, x.shape[1], -1), True, keep_graph=True)
 
 
 def _rows(x: Any, index: Tensor | None) -> Any:
