@@ -223,7 +223,7 @@ def norms_are_not_summed_over_tp():
 def each_rank_divides_by_its_own_tokens():
     from mindspeed_ext.patches.context_parallel import batches
 
-    batches.is_ours = lambda config: False
+    batches.is_local = lambda config: False
 
 
 def layer_norm_has_another_epsilon():
