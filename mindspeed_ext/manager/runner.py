@@ -15,6 +15,9 @@ from mindspeed_ext.rules import book, facts
 from mindspeed_ext.utils.flags import flag
 from mindspeed_ext.utils.spelling import nearest
 
+#: Without a command line, the program saves and builds its config by itself.
+_OF_THE_LOOP = dict.fromkeys(("async_save", "group_query_attention"))
+
 
 class FeatureRunner:
     #: The parts of the rulebook that hold.
@@ -74,7 +77,7 @@ class FeatureRunner:
         command_line = self._command_line if over_command_line else None
         if command_line is None:
             args = Namespace(**configs.as_arguments(others) | vars(ours))
-            self._check_change(args, vars(args))
+            self._check_change(args, vars(args) | _OF_THE_LOOP)
             self._switch_to(args)
         else:
             self._overlay(*command_line, self.given(mapping))

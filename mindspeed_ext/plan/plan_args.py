@@ -25,6 +25,7 @@ _MEGATRONS = (
     *("hierarchical_context_parallel_sizes", "cp_comm_type", "use_tp_pp_dp_mapping"),
     *("nccl_communicator_config_path", "calculate_per_token_loss", "disable_bias_linear"),
 )
+_NEEDED = {*_MEGATRONS, *(field.name for field in fields(JobShape))}
 #: The arguments that name a file.
 INPUTS = ("auto", "dist_train_config", "mm_model", "hccl_config", "nccl_communicator_config_path")
 OUTPUTS = ("write_config", "html")
@@ -35,7 +36,9 @@ _COMMENT = re.compile(r"""('[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\.)|(?<!\S)#.*""")
 
 def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
     """The flags that `plan` reads, and the words that it passes over."""
-    args, passed_over = _parser().parse_known_args(words(argv))
+    known, unread = _without_variables(words(argv))
+    args, passed_over = _parser().parse_known_args(known)
+    passed_over += unread
     if args.world_size > MAX_WORLD_SIZE:
         raise ConfigError(f"--world-size {args.world_size} is over the limit of {MAX_WORLD_SIZE}.")
     if args.devices_per_node < 1:
@@ -44,6 +47,23 @@ def parse(argv: list[str]) -> tuple[Namespace, list[str]]:
         raise ConfigError(f"{flag(axes[0])} adds an axis of ranks that plan cannot show.")
     args.use_distributed_optimizer |= args.zero_stage > 0
     return args, passed_over
+
+
+def _without_variables(line: list[str]) -> tuple[list[str], list[str]]:
+    """Set aside each number that only the rules read, if it is a shell variable."""
+    types = megatron_flags.TYPES
+    names = (name for name in rules.names() - _NEEDED if types.get(name) in (int, float))
+    numbers = set(map(megatron_flags.spelling, names))
+    known: list[str] = []
+    unread: list[str] = []
+    for word in line:
+        if "$" in word and word.partition("=")[0] in numbers:
+            unread.append(word)
+        elif "$" in word and known and known[-1] in numbers:
+            unread += [known.pop(), word]
+        else:
+            known.append(word)
+    return known, unread
 
 
 def words(argv: list[str]) -> list[str]:
@@ -92,6 +112,5 @@ def _parser() -> ArgumentParser:
         add(f"--use-fused-{name}", action="store_true")
     add("--dist-ckpt-optim-dp-reshardable", action="store_true")
     add("--encoder-seq-length", dest="seq_length", type=int, metavar="X")
-    names = {*_MEGATRONS, *rules.names(), *(field.name for field in fields(JobShape))}
-    megatron_flags.add_flags(parser, names & megatron_flags.TYPES.keys())
+    megatron_flags.add_flags(parser, (_NEEDED | rules.names()) & megatron_flags.TYPES.keys())
     return parser

@@ -8,11 +8,14 @@ from mindspeed_ext.patches.release import SUPPORTED
 from mindspeed_ext.rules import facts
 
 _NPU_LACKS = frozenset((*facts.CUDA_PACKAGES, "nvidia_resiliency_ext"))
+_FROM_CHECKPOINT = ("normalization", "swiglu", "position_embedding_type", "group_query_attention")
 
 
 def check(args: Namespace, config: Config | None, release: str | None = None) -> list[str]:
     """Refuse what runs nowhere, and return notes on what an NPU or some release would refuse."""
     values = megatron_flags.DEFAULTS | {n: x for n, x in vars(args).items() if x is not None}
+    if values.get("use_checkpoint_args"):  # the model is then the checkpoint's
+        values |= {name: getattr(args, name) or None for name in _FROM_CHECKPOINT}
     if config is None:
         return _check(values, release)
     values["dist_train"] = True  # --auto implies it

@@ -36,7 +36,9 @@ DEVICES.refuse(
     "Megatron calls NVIDIA's runtime or libraries for it",
     when="device!=cuda",
 )
-DEVICES.refuse(_FSDP, "--zero-stage 2 takes its place", when="device!=cuda not zero_stage=2")
+_BY_STAGE_2 = "--zero-stage 2 takes its place"
+DEVICES.refuse("use_torch_fsdp2 use_custom_fsdp", _BY_STAGE_2, "device!=cuda")
+DEVICES.refuse("use_megatron_fsdp", _BY_STAGE_2, "device!=cuda not zero_stage=2")
 DEVICES.refuse(
     "moe_token_dispatcher_type=flex",
     "its kernels are NVIDIA's; use alltoall or allgather",
@@ -329,10 +331,11 @@ AVAILABILITY.refuse(
 )
 _UNSAVED = "the survivors could not save its state"
 AVAILABILITY.refuse(
-    f"""dist_train {_FSDP} {_OTHER_OPTIMIZER} fp8 fp4 te_rng_tracker {_CUDA_GRAPHS} dataloader_save
+    f"""dist_train {_FSDP} {_OTHER_OPTIMIZER} fp8 fp4 {_CUDA_GRAPHS} dataloader_save
     perform_rl_step freeze_all_layers moe_use_upcycling""",
     _UNSAVED,
 )
+AVAILABILITY.refuse("te_rng_tracker", _UNSAVED, "te_layers")
 AVAILABILITY.refuse("use_precision_aware_optimizer", _UNSAVED, "not optimizer_cpu_offload")
 AVAILABILITY.refuse(
     "optimizer_cpu_offload", f"on Transformer Engine or apex, {_UNSAVED}", "nvidia_adam"

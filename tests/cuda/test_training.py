@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mindspeed_ext.demo import corpus
-from mindspeed_ext.parity import TOLERANCE, compare
+from mindspeed_ext.parity import compare
 from mindspeed_ext.parity.job import MultimodalJob
 from tests.cuda import gpu
 from tests.dist_train import configs
@@ -37,8 +37,7 @@ def _train(job, compile_everything=False):
 def failures(folder, job, compile_everything=False):
     oracle = gpu.start_on_cpu(folder, _train, job.oracle())
     steps = gpu.run_ranks(_train, job.world_size, job, compile_everything)
-    halved = job.model.get("bf16") or job.model.get("fp16")
-    return compare(oracle.result(), steps).failures(0.1 if halved else TOLERANCE)
+    return features.beyond_rounding(job, compare(oracle.result(), steps))
 
 
 @pytest.mark.parametrize("job", CASES + features.CASES)

@@ -31,11 +31,17 @@ def _train(job):
     return (multimodal if isinstance(job, MultimodalJob) else trainer).train(job)
 
 
+def beyond_rounding(job, report):
+    if not (job.model.get("bf16") or job.model.get("fp16")):
+        return report.failures(TOLERANCE)
+    # The steps move a weight by only about 2%, so weights need a tighter bound.
+    return report.failures(0.1) + [x for x in report.failures(0.01) if x.startswith("weights")]
+
+
 def failures(job):
-    halved = job.model.get("bf16") or job.model.get("fp16")
     (oracle,) = ranks.run_ranks(_train, 1, job.oracle())
     steps = testing.run_ranks(_train, job.world_size, job)
-    return compare(oracle, steps).failures(0.1 if halved else TOLERANCE)
+    return beyond_rounding(job, compare(oracle, steps))
 
 
 def job(shape, model=None, world_size=2, **fields):

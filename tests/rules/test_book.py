@@ -113,6 +113,18 @@ def test_plan_shows_the_replicas_of_high_availability(capsys):
     assert groups["intra_dp_cp"] == [[0, 1], [2, 3]]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ckpt-step $STEP --eval-micro-batch-size=${SIZE}",
+        "--use-checkpoint-args --use-fused-rmsnorm --use-fused-swiglu",
+        "--enable-high-availability --save x --load x --te-rng-tracker",
+    ],
+)
+def test_plan_refuses_nothing_that_it_cannot_know(capsys, flags):
+    assert main(["plan", "--world-size", "2", *flags.split()]) == 0, capsys.readouterr().err
+
+
 def ask_from_a_program():
     from megatron.core.transformer import TransformerConfig
 
@@ -120,6 +132,7 @@ def ask_from_a_program():
 
     with pytest.raises(ConfigError, match=r"(?s)2 rules.*--enable-cuda-graph.*--tp-x 2 needs"):
         repatch({"enable_cuda_graph": True, "tp_x": 2})
+    repatch({"async_save": True, "num_query_groups": 8, "group_query_attention": False})
     repatch({"use_nd_matmul": True, TP: "2"})
     with pytest.raises(ConfigError, match=r"(?s)2 rules.*--multi-latent.*support num_moe_experts"):
         TransformerConfig(
