@@ -7,6 +7,9 @@ from hypothesis import settings
 # Tests run on the CPU wherever they are, unless another device is asked for.
 os.environ.setdefault("MINDSPEED_EXT_DEVICE", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The hub's HTTP client passes this to poll(), which overflows above 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
