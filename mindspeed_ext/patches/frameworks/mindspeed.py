@@ -16,7 +16,7 @@ REPATCH = f"{ADAPTOR}.repatch"
 
 def _is_real(spec: ModuleSpec | None) -> bool:
     """Not the module that `mindspeed_ext.as_mindspeed` puts under that name."""
-    ours = Path(__file__).parents[1]
+    ours = Path(__file__).parents[2]
     return spec is not None and not Path(spec.origin or "").is_relative_to(ours)
 
 
