@@ -112,6 +112,8 @@ _SPELLINGS = {
     "rope_scaling": "--use-rope-scaling",
     "seq_len_interpolation_factor": "--rotary-seq-len-interpolation-factor",
 }
+#: The arguments that turn on CUDA graphs.
+CUDA_GRAPHS = "cuda_graph_impl enable_cuda_graph external_cuda_graph optimizer_cuda_graph"
 #: Fields of Megatron's configs, and parameters of its initializer, that have no flag of their name.
 _WITHOUT_FLAG = """
     dsa_indexer_clip_grad fused_single_qkv_rope local_world_size

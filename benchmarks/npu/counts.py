@@ -10,12 +10,13 @@ counts by source line stay in that folder.
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.training import launch
 
 ROOT = Path(__file__).parents[2]
 COMMON = """
@@ -64,13 +65,13 @@ COLUMNS = {
 }
 
 
-def train(command: list[str], log: Path, paths: list[Path], **variables: str) -> list[float]:
-    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+def train(command: list[str], log: Path, paths: list[Path]) -> list[float]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     with log.open("w") as output:
         run = subprocess.run(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
     if run.returncode:
         sys.exit(f"{log.read_text()[-4000:]}\n{log.stem} failed")
-    return [float(x) for x in re.findall(r"iteration +\d+/.* lm loss: (\S+)", log.read_text())]
+    return launch.losses(log.read_text())
 
 
 def count(name: str, side: str, folder: Path, options: argparse.Namespace) -> str:

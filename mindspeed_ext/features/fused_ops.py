@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from mindspeed_ext import device, settings
 from mindspeed_ext.features.base import Feature
+from mindspeed_ext.megatron_flags import CUDA_GRAPHS
 from mindspeed_ext.patches.attention import drop_dataloader_mask
 from mindspeed_ext.patches.fused_ops import (
     attention,
@@ -24,7 +25,7 @@ from mindspeed_ext.patching import PatchManager
 
 
 def _captures_graphs(args: Namespace) -> bool:
-    names = "enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph", "cuda_graph_impl"
+    names = CUDA_GRAPHS.split()
     return any(getattr(args, name, None) not in (None, False, "none") for name in names)
 
 

@@ -1,12 +1,12 @@
 """The rules. `rule.py` explains the conditions, and `make docs` writes docs/compatibility.md."""
 
 from mindspeed_ext.high_availability import flags as replicas
+from mindspeed_ext.megatron_flags import CUDA_GRAPHS
 from mindspeed_ext.patches import changes
 from mindspeed_ext.rules.rule import Topic
 from mindspeed_ext.tensor_parallel_2d.flags import OVERLAPS
 from mindspeed_ext.utils.flags import flag
 
-_CUDA_GRAPHS = "cuda_graph_impl enable_cuda_graph external_cuda_graph optimizer_cuda_graph"
 _DYNAMIC_CP = "hybrid_context_parallel dynamic_context_parallel"
 _FSDP = "use_torch_fsdp2 use_custom_fsdp use_megatron_fsdp"
 _EP, _ETP, _TP = (f"{x}_parallel_size" for x in ("expert_model", "expert_tensor", "tensor_model"))
@@ -31,7 +31,7 @@ WITHOUT_TE.refuse(
 
 DEVICES = Topic("Devices and packages", says="{} needs CUDA")
 DEVICES.refuse(
-    f"""{_CUDA_GRAPHS} nccl_ub use_sharp log_energy record_memory_history gpu_sniff_test_interval
+    f"""{CUDA_GRAPHS} nccl_ub use_sharp log_energy record_memory_history gpu_sniff_test_interval
     use_persistent_ckpt_worker""",
     "Megatron calls NVIDIA's runtime or libraries for it",
     when="device!=cuda",
@@ -279,7 +279,7 @@ DIST_TRAIN.refuse(
 )
 _COLOCATED = "--dist-train does not support shares with {}"
 DIST_TRAIN.refuse(
-    f"""iterations_to_skip multiple_validation_sets {_CUDA_GRAPHS} tp_comm_overlap
+    f"""iterations_to_skip multiple_validation_sets {CUDA_GRAPHS} tp_comm_overlap
     create_all_gather_group""",
     "it would pass over the colocated sub-models",
     when="has_colocated",
@@ -331,7 +331,7 @@ AVAILABILITY.refuse(
 )
 _UNSAVED = "the survivors could not save its state"
 AVAILABILITY.refuse(
-    f"""dist_train {_FSDP} {_OTHER_OPTIMIZER} fp8 fp4 {_CUDA_GRAPHS} dataloader_save
+    f"""dist_train {_FSDP} {_OTHER_OPTIMIZER} fp8 fp4 {CUDA_GRAPHS} dataloader_save
     perform_rl_step freeze_all_layers moe_use_upcycling""",
     _UNSAVED,
 )
